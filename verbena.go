@@ -36,9 +36,10 @@ type Host struct {
 	Capture func(frame []byte)
 	// Faults makes the host's devices fail on demand. The default is no faults.
 	Faults *fault.Plan
-	// SocketBuffer and NoOffload are as in roce.Options.
+	// SocketBuffer is the size of socket buffer that roce and iwarp ask for. The default suits most hosts.
 	SocketBuffer int
-	NoOffload    bool
+	// NoOffload makes roce send and receive packets one by one, for a network that mishandles segmentation offload.
+	NoOffload bool
 
 	mu      sync.Mutex // guards the rest
 	devices map[deviceKey]*verbs.Device
@@ -64,11 +65,21 @@ func Listen(ctx context.Context, addr string) (*cm.Listener, error) {
 
 // Open opens a new device on a local address, with the host's options. The caller closes it.
 func (h *Host) Open(ctx context.Context, addr string) (*verbs.Device, error) {
-	local, err := resolve(ctx, addr)
+	local, err := h.resolve(ctx, addr)
 	if err != nil {
 		return nil, err
 	}
 	return local.fabric.Open(local.Addr(), h.options())
+}
+
+func (h *Host) resolve(ctx context.Context, addr string) (place, error) {
+	h.mu.Lock()
+	closed := h.closed
+	h.mu.Unlock()
+	if closed {
+		return place{}, driver.Closed("host")
+	}
+	return resolve(ctx, addr)
 }
 
 func (h *Host) options() fabric.Options {
@@ -80,7 +91,7 @@ func (h *Host) options() fabric.Options {
 
 // Dial connects to a listener. If the config names a PD, that PD's device is used.
 func (h *Host) Dial(ctx context.Context, addr string, config *cm.Config) (*cm.Conn, error) {
-	to, err := resolve(ctx, addr)
+	to, err := h.resolve(ctx, addr)
 	switch {
 	case err != nil:
 		return nil, err
@@ -102,7 +113,7 @@ func (h *Host) Dial(ctx context.Context, addr string, config *cm.Config) (*cm.Co
 
 // Listen listens on a local address. Without a port it takes a free one.
 func (h *Host) Listen(ctx context.Context, addr string) (*cm.Listener, error) {
-	local, err := resolve(ctx, addr)
+	local, err := h.resolve(ctx, addr)
 	if err != nil {
 		return nil, err
 	}
@@ -113,7 +124,8 @@ func (h *Host) Listen(ctx context.Context, addr string) (*cm.Listener, error) {
 	return cm.Listen(device, local.Port())
 }
 
-// Close closes the devices that Dial and Listen opened, and so ends their connections.
+// Close closes the devices that Dial and Listen opened, and so ends their connections. After it, the host's other
+// methods fail with verbs.ErrClosed.
 func (h *Host) Close() (err error) {
 	h.mu.Lock()
 	devices := h.devices
@@ -130,7 +142,7 @@ func (h *Host) shared(serves place, local netip.Addr) (*verbs.Device, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.closed {
-		return nil, driver.ErrClosed.Errorf("the host is closed")
+		return nil, driver.Closed("host")
 	}
 	key := deviceKey{serves.scheme, local}
 	if device := h.devices[key]; device != nil {

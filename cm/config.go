@@ -1,11 +1,3 @@
-// Package cm connects queue pairs by address and port, on any device.
-//
-// One end calls [Listen] and [Listener.Accept], and the other [Dial]. Each gets a [Conn], which has a connected QP and
-// its PD and CQs. To see what a peer offers before answering, use [Listener.Next]. For UD, [ListenDatagram] and
-// [Lookup] tell a client the QP that serves a port.
-//
-// A peer may send as soon as it is connected, so post receives in [Config.Prepare]. When a connection ends, for any
-// reason and at either end, its QP flushes all outstanding work, whether or not the program asks why.
 package cm
 
 import (
@@ -13,24 +5,11 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/wire/ib"
 	"github.com/verbena-rdma/verbena/verbs"
 )
 
-// The kinds of error, for errors.Is.
-var (
-	ErrAddrInUse    error = driver.ErrAddrInUse
-	ErrUnreachable  error = driver.ErrUnreachable  // there is no route, or the peer does not answer
-	ErrDisconnected error = driver.ErrDisconnected // either end ended the connection on purpose
-)
-
-// RejectError is a peer's refusal to connect. It matches syscall.ECONNREFUSED, and its fields are:
-//
-//	Reason      int    // the InfiniBand CM's: 8 if nothing listens, 28 if the program refused
-//	Meaning     string // the reason in words
-//	PrivateData []byte
-type RejectError = driver.RejectError
-
-// None stands for zero in the fields of a Config where 0 means the default.
+// None asks for none of something, in the fields of a [Config] where 0 means the default.
 const None = -1
 
 // Config is one end's part in a connection. The zero value, or nil, gives an RC QP with a PD and a CQ of its own.
@@ -47,29 +26,47 @@ type Config struct {
 	// InitiatorDepth is how many READs and atomics this end wants in flight, and ResponderResources how many it
 	// serves. Each direction gets the lower of what its two ends say. The default is 16; None allows none.
 	InitiatorDepth, ResponderResources int
-	// PeerRNRRetry is how often the peer is to retry a message that finds no receive here, from 1 to 6,
-	// or None. The default is 7, for ever.
+	// PeerRNRRetry is how often the peer is to retry a message that finds no receive here ("receiver not ready"):
+	// from 1 to 6, or None. The default is verbs.RetryForever.
 	PeerRNRRetry int
-	// RNRTimer is the code for how long it waits each time, from 1 (10 µs) to 31 (492 ms), or None for code 0
-	// (655 ms). The default is 12 (0.64 ms).
-	RNRTimer int
+	// PeerRNRDelay is how long the peer is to wait each time, at most 655.36 ms. It is rounded up to one of the 32
+	// times that the wire can name, of which the least is 10 µs. The default is 0.64 ms.
+	PeerRNRDelay time.Duration
 	// KeepAlive is how long an idle connection waits before it checks that the peer is alive, or None never to.
 	// The default is the device's give-up time.
 	KeepAlive time.Duration
 }
 
 func (c *Config) params(device *verbs.Device) (driver.ConnParams, error) {
-	const reads, shortRNRWait, retries = 16, 12, 7
+	const reads, shortRNRDelay, retries = 16, 640 * time.Microsecond, 7
 	depth := min(reads, device.Caps().MaxReads)
-	if c.PeerRNRRetry > verbs.RetryForever || c.RNRTimer > 31 {
-		return driver.ConnParams{}, driver.ErrInvalid.Errorf("PeerRNRRetry goes up to 7, and RNRTimer to 31")
+	timer, ok := rnrTimer(cmp.Or(c.PeerRNRDelay, shortRNRDelay))
+	switch {
+	case min(c.InitiatorDepth, c.ResponderResources, c.PeerRNRRetry) < None || c.KeepAlive < None:
+		return driver.ConnParams{}, driver.ErrInvalid.Errorf(
+			"InitiatorDepth, ResponderResources, PeerRNRRetry and KeepAlive cannot be negative; for none, use cm.None")
+	case c.PeerRNRRetry > verbs.RetryForever:
+		return driver.ConnParams{}, driver.ErrInvalid.Errorf("PeerRNRRetry is %d, and goes up to 7, which is for ever", c.PeerRNRRetry)
+	case !ok:
+		return driver.ConnParams{}, driver.ErrInvalid.Errorf("PeerRNRDelay is %v, and must be from 0 to %v", c.PeerRNRDelay, ib.RNR(0).Delay())
 	}
 	return driver.ConnParams{
 		PrivateData: c.PrivateData, Retry: retries,
 		InitiatorDepth: orDefault(c.InitiatorDepth, depth), ResponderResources: orDefault(c.ResponderResources, depth),
-		RNRRetry: uint8(orDefault(c.PeerRNRRetry, verbs.RetryForever)), RNRTimer: uint8(orDefault(c.RNRTimer, shortRNRWait)),
+		RNRRetry: uint8(orDefault(c.PeerRNRRetry, verbs.RetryForever)), RNRTimer: timer,
 		KeepAlive: orDefault(c.KeepAlive, driver.DefaultKeepAlive),
 	}, nil
+}
+
+// rnrTimer returns the code of the shortest time that is no less than delay. They rise from code 1, and 0 is the last.
+func rnrTimer(delay time.Duration) (code uint8, ok bool) {
+	const codes = 32
+	for i := range uint8(codes) {
+		if code = (i + 1) % codes; ib.RNR(code).Delay() >= delay {
+			return code, delay > 0
+		}
+	}
+	return 0, false
 }
 
 // checkPrivate refuses private data before anything is made for it.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 
 	"github.com/verbena-rdma/verbena/internal/driver"
@@ -147,20 +148,40 @@ func (c *Conn) Err() error {
 	}
 }
 
-// Event is a step in the end of a connection.
-type Event = driver.CMEventKind
+// EventKind is a step in the end of a connection.
+type EventKind uint8
 
-// The events. Disconnected and then TimeWaitExit always come, in bounded time, whatever the peer does.
+// The events. EventDisconnected and then EventTimeWaitExit always come, in bounded time, whatever the peer does.
+// Pass over a kind that is not known, since there may come to be more.
 const (
-	Disconnected Event = driver.CMDisconnected
-	TimeWaitExit Event = driver.CMTimeWaitExit // stray packets have died, and the QP may be connected again
-	DeviceClosed Event = driver.CMDeviceClosed // in place of those that had not come
+	EventDisconnected EventKind = iota + 1 // the connection has ended
+	EventTimeWaitExit                      // stray packets have died, and the QP may be connected again
+	EventDeviceClosed                      // in place of those that had not come
 )
 
-// NextEvent waits for the connection's next event. After the last, it returns verbs.ErrClosed.
+var eventKinds = [...]driver.CMEventKind{
+	EventDisconnected: driver.CMDisconnected, EventTimeWaitExit: driver.CMTimeWaitExit, EventDeviceClosed: driver.CMDeviceClosed,
+}
+
+// String names the event as librdmacm does, such as "DISCONNECTED".
+func (k EventKind) String() string {
+	if int(k) >= len(eventKinds) {
+		return fmt.Sprintf("EventKind(%d)", uint8(k))
+	}
+	return eventKinds[k].String()
+}
+
+// Event is something that happened to a connection.
+type Event struct {
+	Kind EventKind
+	Err  error // why the connection ended, if this is what ended it
+}
+
+// NextEvent waits for the connection's next event. After the last, it returns verbs.ErrClosed. Most programs need
+// only Done and Err.
 func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
 	event, err := c.events.Next(ctx)
-	return event.Kind, err
+	return Event{Kind: EventKind(max(slices.Index(eventKinds[:], event.Kind), 0)), Err: event.Err}, err
 }
 
 // Disconnect flushes the QP's outstanding work and tells the peer. It does not wait. Requests that are not complete

@@ -71,7 +71,7 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 		return nil, err
 	}
 	return &Request{
-		Peer: event.ID.RemoteAddr(), Type: event.Type, PrivateData: event.PrivateData,
+		Peer: event.ID.RemoteAddr(), Type: verbs.QPType(event.Type), PrivateData: event.PrivateData,
 		InitiatorDepth: event.InitiatorDepth, ResponderResources: event.ResponderResources,
 		device: l.device, id: event.ID,
 	}, nil
@@ -119,8 +119,8 @@ func (l *Listener) Close() error {
 // Request is a peer's wish to connect.
 type Request struct {
 	Peer        netip.AddrPort
-	Type        verbs.QPType
-	PrivateData []byte // a fabric may pad it with zeros
+	Type        verbs.QPType // of the peer's QP; UD for a lookup
+	PrivateData []byte       // a fabric may pad it with zeros
 	// The most that this end can have of each, given what the peer offers.
 	InitiatorDepth, ResponderResources int
 

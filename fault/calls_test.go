@@ -28,7 +28,7 @@ func TestConformanceBehindRules(t *testing.T) {
 
 func (r *rig) pd() *verbs.PD   { return must(r.faulty.NewPD()) }
 func (r *rig) cq() *verbs.CQ   { return must(r.faulty.NewCQ(8)) }
-func (r *rig) srq() *verbs.SRQ { return must(r.pd().NewSRQ(8, 1)) }
+func (r *rig) srq() *verbs.SRQ { return must(r.pd().NewSRQ(verbs.SRQConfig{Depth: 8, MaxSGE: 1})) }
 func (r *rig) qp() *verbs.QP   { return must(r.pd().NewQP(verbs.QPConfig{SendCQ: r.cq()})) }
 
 func (r *rig) conn() *cm.Conn {
@@ -68,7 +68,7 @@ func TestEveryCallCanFail(t *testing.T) {
 		"post_send":     func(r *rig) error { return r.conn().QP().PostSend(verbs.SendWR{}) },
 		"post_recv":     func(r *rig) error { return r.conn().QP().PostRecv(verbs.RecvWR{}) },
 		"destroy_qp":    func(r *rig) error { return r.qp().Close() },
-		"create_srq":    func(r *rig) error { return errorOf(r.pd().NewSRQ(1, 1)) },
+		"create_srq":    func(r *rig) error { return errorOf(r.pd().NewSRQ(verbs.SRQConfig{Depth: 1, MaxSGE: 1})) },
 		"modify_srq":    func(r *rig) error { return r.srq().SetLimit(1) },
 		"post_srq_recv": func(r *rig) error { return r.srq().PostRecv(verbs.RecvWR{}) },
 		"destroy_srq":   func(r *rig) error { return r.srq().Close() },
@@ -123,7 +123,7 @@ func TestLimitsAreEnforced(t *testing.T) {
 		"MaxPDs=1":         func(r *rig) error { r.pd(); return errorOf(r.faulty.NewPD()) },
 		"MaxCQs=1":         func(r *rig) error { r.cq(); return errorOf(r.faulty.NewCQ(1)) },
 		"MaxQPs=1":         func(r *rig) error { r.qp(); return r.dial(nil) },
-		"MaxSRQs=1":        func(r *rig) error { r.srq(); return errorOf(r.pd().NewSRQ(1, 1)) },
+		"MaxSRQs=1":        func(r *rig) error { r.srq(); return errorOf(r.pd().NewSRQ(verbs.SRQConfig{Depth: 1, MaxSGE: 1})) },
 		"MaxAHs=0":         func(r *rig) error { return errorOf(r.pd().NewAH(r.peer.Info().Addr)) },
 		"MaxRegions=0":     func(r *rig) error { return errorOf(r.pd().Allocate(1, 0)) },
 		"MaxConnections=1": func(r *rig) error { r.conn(); return r.dial(nil) },

@@ -15,37 +15,60 @@
 //	port-down:after=2s,for=1s
 //
 // [Parse] makes a [Plan] of rules. Give it to a device as verbena.Host.Faults or roce.Options.Faults.
-// The file docs/faults.md has every key.
+// The file docs/faults.md has every key. Rules about packets need the roce device; the rest work on any.
+//
+// A rule that never acts proves nothing, so a test ends by reading [Plan.Report]. An error that a rule caused names the
+// rule, and matches [ErrInjected].
 package fault
 
 import (
 	"fmt"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/inject"
 )
 
 // ErrInjected is matched by the error of a call or a work request that a rule made fail, and of all that follows from
 // it: flushed requests, the QP's status and the connection's end. Each also matches what the real failure would.
-var ErrInjected = inject.ErrInjected
+var ErrInjected = errInjected
+
+var errInjected = inject.ErrInjected
 
 // Plan is a list of rules, and a count of what they have done. Several devices may share one, and then share the
-// counts: nth=3 is the third among them all.
-type Plan inject.Plan
+// counts: nth=3 is the third among them all. A nil or zero Plan has no rules. Any goroutine may call its methods.
+type Plan struct{ impl *inject.Plan }
 
-// Parse makes a plan. With the same seed and rules, each rule acts on the same ones among the packets or calls that
-// it sees. The error for a mistyped rule lists the valid choices.
-func Parse(seed uint64, rules ...string) (*Plan, error) {
-	plan, err := inject.Parse(seed, rules...)
-	return (*Plan)(plan), err
+func init() { inject.Of = func(public any) *inject.Plan { return public.(*Plan).inner() } }
+
+func (p *Plan) inner() *inject.Plan {
+	if p == nil {
+		return nil
+	}
+	return p.impl
 }
 
-// Seed returns the plan's seed.
-func (p *Plan) Seed() uint64 { return (*inject.Plan)(p).Seed() }
+// Parse makes a plan. With the same seed and rules, each rule acts on the same ones among the packets or calls that
+// it sees. The error for a mistyped rule lists the valid choices, and matches verbs.ErrInvalid.
+func Parse(seed uint64, rules ...string) (*Plan, error) {
+	plan, err := inject.Parse(seed, rules...)
+	if err != nil {
+		return nil, driver.ErrInvalid.Errorf("%w", err)
+	}
+	return &Plan{plan}, nil
+}
+
+// Seed returns the seed that the plan was made with.
+func (p *Plan) Seed() uint64 {
+	if p.inner() == nil {
+		return 0
+	}
+	return p.impl.Seed()
+}
 
 // Report returns what each rule has done so far, in the order in which they were given.
 func (p *Plan) Report() []Outcome {
 	var report []Outcome
-	for _, r := range (*inject.Plan)(p).Rules(func(*inject.Rule) bool { return true }) {
+	for _, r := range p.inner().Rules(func(*inject.Rule) bool { return true }) {
 		seen, fired := r.Tally()
 		report = append(report, Outcome{Rule: r.Text, Unit: unit(r), Seen: seen, Fired: fired})
 	}
@@ -60,6 +83,7 @@ type Outcome struct {
 	Fired uint64 `json:"fired"` // on how many of those it acted
 }
 
+// String says it in a line, as "drop:rate=1% acted on 3 of 280 packets" does.
 func (o Outcome) String() string {
 	seen := fmt.Sprintf("%d %s", o.Seen, o.Unit)
 	if o.Seen != 1 {

@@ -32,7 +32,7 @@ func TestConnectionsSurvivePacketRules(t *testing.T) {
 				dialed, accepted := r.connect(ends[0], ends[1], nil)
 				r.exercise(dialed, accepted)
 				check(dialed.Disconnect())
-				if event := must(dialed.NextEvent(r.ctx)); event != cm.Disconnected {
+				if event := must(dialed.NextEvent(r.ctx)).Kind; event != cm.EventDisconnected {
 					t.Fatalf("got %v", event)
 				}
 			}
@@ -102,7 +102,7 @@ func TestRulesReplayInASimulation(t *testing.T) {
 	run := func(seed uint64) string {
 		plan := must(fault.Parse(seed, "drop:rate=20%", "delay:rate=20%,time=1s", "reorder:rate=20%", "port-down:after=1m,for=1m"))
 		network := simnet.New(1, simnet.Conditions{})
-		node, peer := network.Add(engine.Config{Faults: (*inject.Plan)(plan)}), network.Add(engine.Config{})
+		node, peer := network.Add(engine.Config{Faults: inject.Of(plan)}), network.Add(engine.Config{})
 		answers := 0
 		for port := range uint16(50) {
 			id := must(node.NewID(driver.Datagram, func(driver.CMEvent) { answers++ }))

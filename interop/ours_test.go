@@ -61,7 +61,7 @@ func (o *ours) at(offset int) verbs.Remote { return o.mr.Remote(o.part(offset, 1
 
 func (o *ours) useSRQ() {
 	var err error
-	o.config.SRQ, err = o.pd.NewSRQ(queueDepth, 1)
+	o.config.SRQ, err = o.pd.NewSRQ(verbs.SRQConfig{Depth: queueDepth, MaxSGE: 1})
 	check(o.t, err)
 }
 
@@ -197,7 +197,7 @@ func (o *ours) post(qp int, r request) {
 func (o *ours) bind(qp, windowType, offset, length int) uint32 {
 	if o.windows[windowType] == nil {
 		var err error
-		o.windows[windowType], err = o.pd.NewMW(windowType)
+		o.windows[windowType], err = o.pd.NewMW(verbs.MWType(windowType))
 		check(o.t, err)
 	}
 	wr, remote := o.windows[windowType].Bind(o.mr, o.part(offset, length), allRemote)

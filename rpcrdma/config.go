@@ -91,7 +91,7 @@ func (c Config) plan(caps verbs.Caps, server bool) plan {
 	depth := min(caps.MaxQueueDepth, caps.MaxCQDepth/2)
 	p := plan{
 		credits: min(cmp.Or(c.Credits, defaultCredits), max(depth-spareReceives, 1)), inline: cmp.Or(c.Inline, defaultInline),
-		remoteInvalidate: caps.RemoteInvalidate && !c.NoRemoteInvalidate, grantSlots: caps.GrantSlots, signalAll: caps.EarlyCompletion && caps.Terse,
+		remoteInvalidate: caps.RemoteInvalidate && !c.NoRemoteInvalidate, grantSlots: caps.GrantSlots, signalAll: caps.EarlyCompletion && caps.External,
 		sges: min(pieces, caps.MaxSGE), reads: min(reads, caps.MaxReads), maxMessage: int(min(caps.MaxMessage, 1<<30)),
 	}
 	p.receives, p.sendBuffers = min(p.credits+spareReceives, depth), 2*p.credits

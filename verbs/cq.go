@@ -10,13 +10,13 @@ import (
 
 // Completion is the end of a work request. If it failed, only ID, Err, Status and QP have a meaning.
 type Completion struct {
-	ID     uint64
-	Err    error // nil on success; otherwise the Status and its cause
+	ID     uint64 // the request's
+	Err    error  // nil on success; otherwise the Status and its cause
 	Status Status
 	Op     Op
 
-	HasImm, HasInvalidated bool
-	Solicited              bool
+	HasImm, HasInvalidated bool // whether Imm and Invalidated came with the message
+	Solicited              bool // the sender asked for it
 
 	Length      uint32 // of the message; for a UD receive, GRHSize more
 	QP          uint32 // the number of this end's
@@ -25,7 +25,7 @@ type Completion struct {
 	Invalidated uint32 // the key that the message killed, which is dead by now
 }
 
-// CQ is a completion queue.
+// CQ is a completion queue. Any number of QPs may complete to one.
 type CQ struct {
 	impl    driver.CQ
 	turn    chan struct{} // holds a token while a Wait is asleep
@@ -61,7 +61,7 @@ func signal(c chan struct{}) {
 // Poll fills a slice with the oldest completions, and returns how many. It does not block. A CQ that has overrun or
 // is closed first gives up what it holds, and then an error. The slice escapes to the heap, so make one and reuse it.
 func (cq *CQ) Poll(into []Completion) (int, error) {
-	return cq.impl.Poll(unsafe.Slice((*driver.Completion)(unsafe.SliceData(into)), len(into)))
+	return cq.impl.Poll(unsafe.Slice((*driver.Completion)(unsafe.Pointer(unsafe.SliceData(into))), len(into)))
 }
 
 // Wait is like Poll, but waits until there is at least one completion. It spins briefly, and then sleeps.

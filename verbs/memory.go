@@ -9,16 +9,19 @@ import (
 )
 
 // Access is a set of rights to memory. Reading it locally is always allowed.
-type Access = driver.Access
+type Access uint32
 
-// The rights.
+// The rights, with the bits that libibverbs gives them.
 const (
-	LocalWrite   Access = driver.LocalWrite  // for receives, and for the results of READs and atomics
-	RemoteWrite  Access = driver.RemoteWrite // it needs LocalWrite too
-	RemoteRead   Access = driver.RemoteRead
-	RemoteAtomic Access = driver.RemoteAtomic // it needs LocalWrite too
-	BindWindows  Access = driver.BindWindows
+	LocalWrite   Access = 1 << iota // for receives, and for the results of READs and atomics
+	RemoteWrite                     // it needs LocalWrite too
+	RemoteRead                      // for the peer's READs
+	RemoteAtomic                    // it needs LocalWrite too
+	BindWindows                     // for MW.Bind
 )
+
+// String lists the rights, as "local write, remote read" does.
+func (a Access) String() string { return driver.Access(a).String() }
 
 // SGE is a piece of this end's registered memory: one entry of a scatter or gather list.
 type SGE struct {
@@ -27,6 +30,7 @@ type SGE struct {
 }
 
 // Remote is a piece of memory as a peer names it. The end that owns the memory sends one to the other.
+// It will gain no field, so encoding/binary always makes 16 bytes of it.
 type Remote struct {
 	Addr        uint64
 	Length, Key uint32
@@ -63,7 +67,7 @@ type MR struct {
 // Register registers memory. A software device takes any slice, at the same small cost whatever its size.
 // Code that is to run on any device uses Allocate.
 func (pd *PD) Register(memory []byte, access Access) (*MR, error) {
-	impl, err := pd.impl.Register(memory, addressOf(memory), access)
+	impl, err := pd.impl.Register(memory, addressOf(memory), driver.Access(access))
 	if err != nil {
 		return nil, err
 	}

@@ -8,27 +8,30 @@ import (
 	"github.com/verbena-rdma/verbena/internal/soft"
 )
 
-// Op is what a work request does. Its methods IsSend, IsAtomic, Fetches (a READ or an atomic) and IsLocal classify it.
-type Op = driver.Op
+// Op is what a work request does.
+type Op uint8
 
 // The operations.
 const (
-	OpSend            Op = driver.OpSend
-	OpSendImm         Op = driver.OpSendImm
-	OpSendInvalidate  Op = driver.OpSendInvalidate // it also kills one of the peer's keys
-	OpWrite           Op = driver.OpWrite
-	OpWriteImm        Op = driver.OpWriteImm // it also completes one of the peer's receives
-	OpRead            Op = driver.OpRead
-	OpCompareSwap     Op = driver.OpCompareSwap
-	OpFetchAdd        Op = driver.OpFetchAdd
-	OpLocalInvalidate Op = driver.OpLocalInvalidate
-	OpBind            Op = driver.OpBind         // from MW.Bind
-	OpFastRegister    Op = driver.OpFastRegister // from FastMR.Register
+	OpSend            Op = iota // fills one of the peer's receives
+	OpSendImm                   // also carries Imm
+	OpSendInvalidate            // also kills one of the peer's keys
+	OpWrite                     // writes the peer's memory, and the peer is not told
+	OpWriteImm                  // also completes one of the peer's receives, with Imm
+	OpRead                      // reads the peer's memory
+	OpCompareSwap               // on 8 aligned bytes of the peer's, whose old value it returns
+	OpFetchAdd                  // likewise
+	OpLocalInvalidate           // kills a key of this end's
+	OpBind                      // from MW.Bind
+	OpFastRegister              // from FastMR.Register
 
 	// These appear only in completions.
-	OpRecv         Op = driver.OpRecv
-	OpRecvWriteImm Op = driver.OpRecvWriteImm
+	OpRecv
+	OpRecvWriteImm
 )
+
+// String names the operation, as "WRITE with immediate" does.
+func (o Op) String() string { return driver.Op(o).String() }
 
 // SendWR is a request for the send queue. The zero value sends an empty message, and completes.
 type SendWR struct {
@@ -62,8 +65,8 @@ type SendWR struct {
 
 // RecvWR is a request for a receive queue.
 type RecvWR struct {
-	ID  uint64
-	SGL []SGE
+	ID  uint64 // returned in the completion
+	SGL []SGE  // the memory that the message fills
 }
 
 // Requests go to the device a chunk at a time. The compiler can see that nothing of the caller's is kept, so lists and
@@ -123,7 +126,7 @@ func postSends(qp *soft.QP, requests []SendWR) error {
 		}
 		var out driver.SendWR
 		wr := &requests[i]
-		wr.convert(&out, qp.Type())
+		wr.convert(&out, QPType(qp.Type()))
 		if err := qp.AddSend(&out, asList(wr.SGL), wr.Inline); err != nil {
 			qp.EndSends()
 			return &PostError{Index: i, ID: wr.ID, Err: err}
@@ -146,7 +149,7 @@ func (s *sendStage) add(wr *SendWR, kind QPType) {
 
 // convert fills in all but the list and the inline data.
 func (wr *SendWR) convert(out *driver.SendWR, kind QPType) {
-	out.ID, out.Op, out.Imm = wr.ID, wr.Op, wr.Imm
+	out.ID, out.Op, out.Imm = wr.ID, driver.Op(wr.Op), wr.Imm
 	out.Signaled, out.Fence, out.Solicited = !wr.Unsignaled, wr.Fence, wr.Solicited
 	out.RemoteAddr, out.RemoteKey, out.Operand, out.Compare = wr.Remote.Addr, wr.Remote.Key, wr.Operand, wr.Compare
 	if wr.Op == OpSendInvalidate || wr.Op == OpLocalInvalidate {

@@ -9,47 +9,52 @@ import (
 )
 
 // QPType is the service that a QP gives.
-type QPType = driver.QPType
+type QPType uint8
 
 // The types of QP.
 const (
-	RC QPType = driver.RC // a reliable connection, with every operation
-	UC QPType = driver.UC // an unreliable connection, with SEND and WRITE
-	UD QPType = driver.UD // unreliable datagrams of up to one MTU, to and from anyone
+	RC QPType = iota // a reliable connection, with every operation
+	UC               // an unreliable connection, with SEND and WRITE
+	UD               // unreliable datagrams of up to one MTU, to and from anyone
 )
 
+// String returns "RC", "UC" or "UD".
+func (t QPType) String() string { return driver.QPType(t).String() }
+
 // State is the state of a QP.
-type State = driver.State
+type State uint8
 
 // The states.
 const (
-	StateReset   State = driver.StateReset
-	StateInit    State = driver.StateInit    // receives can be posted
-	StateRTR     State = driver.StateRTR     // ready to receive
-	StateRTS     State = driver.StateRTS     // ready to send
-	StateSQError State = driver.StateSQError // a UC or UD send failed; it still receives, and can go back to RTS
-	StateError   State = driver.StateError   // all work is flushed
+	StateReset   State = iota // new, with empty queues
+	StateInit                 // receives can be posted
+	StateRTR                  // ready to receive
+	StateRTS                  // ready to send
+	StateSQError              // a UC or UD send failed; it still receives, and can go back to RTS
+	StateError                // all work is flushed
 )
 
-// The sizes that a QPConfig gives where it is left zero.
-const (
-	DefaultDepth  = 128
-	DefaultSGE    = 4
-	DefaultInline = 256
-)
+// String names the state, as "RTS" does.
+func (s State) String() string { return driver.State(s).String() }
 
-// QPConfig is what a QP is made with. Queues take memory only as they fill.
+// DefaultDepth is the depth of a queue whose config leaves it zero.
+const DefaultDepth = 128
+
+const defaultSGE, defaultInline = 4, 256
+
+// QPConfig is what a QP is made with. Only SendCQ must be set. A default that is over the device's limit is lowered
+// to that. Queues take memory only as they fill.
 type QPConfig struct {
-	Type                 QPType
+	Type                 QPType // RC by default
 	SendCQ               *CQ
 	RecvCQ               *CQ  // SendCQ if nil
 	SRQ                  *SRQ // if set, receives are posted there
-	SendDepth, RecvDepth int
-	MaxSGE               int // in one request
-	MaxInline            int // bytes in one request
+	SendDepth, RecvDepth int  // DefaultDepth by default
+	MaxSGE               int  // in one request; 4 by default
+	MaxInline            int  // bytes in one request; 256 by default
 }
 
-// QP is a queue pair.
+// QP is a queue pair: a send queue and a receive queue, which requests are posted to.
 type QP struct {
 	impl   driver.QP
 	pd     *PD
@@ -67,10 +72,10 @@ func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 	c.RecvCQ = cmp.Or(c.RecvCQ, c.SendCQ)
 	c.SendDepth = cmp.Or(c.SendDepth, min(DefaultDepth, caps.MaxQueueDepth))
 	c.RecvDepth = cmp.Or(c.RecvDepth, min(DefaultDepth, caps.MaxQueueDepth))
-	c.MaxSGE, c.MaxInline = cmp.Or(c.MaxSGE, min(DefaultSGE, caps.MaxSGE)), cmp.Or(c.MaxInline, min(DefaultInline, caps.MaxInline))
+	c.MaxSGE, c.MaxInline = cmp.Or(c.MaxSGE, min(defaultSGE, caps.MaxSGE)), cmp.Or(c.MaxInline, min(defaultInline, caps.MaxInline))
 	qp := &QP{pd: pd, config: config}
 	inner := driver.QPConfig{
-		Type: c.Type, SendCQ: c.SendCQ.impl, RecvCQ: c.RecvCQ.impl, SendDepth: c.SendDepth, RecvDepth: c.RecvDepth,
+		Type: driver.QPType(c.Type), SendCQ: c.SendCQ.impl, RecvCQ: c.RecvCQ.impl, SendDepth: c.SendDepth, RecvDepth: c.RecvDepth,
 		SendSGE: c.MaxSGE, RecvSGE: c.MaxSGE, MaxInline: c.MaxInline, Owner: qp,
 	}
 	if c.SRQ != nil {
@@ -107,14 +112,17 @@ type QPStatus struct {
 }
 
 // Status returns the QP's state, its counters, and why it failed if it has.
-func (qp *QP) Status() QPStatus { return QPStatus(qp.impl.Status()) }
+func (qp *QP) Status() QPStatus {
+	status := qp.impl.Status()
+	return *twin[QPStatus](&status)
+}
 
 // Close frees the QP and ends its connection. Outstanding work gets no completions; to get them, disconnect or move
 // the QP to StateError first.
 func (qp *QP) Close() error { return qp.impl.Close() }
 
 // RetryForever is the RNR retry count that never runs out.
-const RetryForever = driver.RetryForever
+const RetryForever = 7
 
 // QPAttr is the settings of a QP that is connected by hand. Every value is taken as it is; start from DefaultAttr.
 type QPAttr struct {
@@ -147,7 +155,7 @@ func (qp *QP) DefaultAttr(peer netip.Addr, peerQP uint32) QPAttr {
 	device := qp.pd.device
 	depth := min(reads, device.Caps().MaxReads)
 	return QPAttr{
-		Access: driver.AnyRemote, Peer: peer, PeerQP: peerQP, MTU: device.Info().MTU,
+		Access: RemoteWrite | RemoteRead | RemoteAtomic, Peer: peer, PeerQP: peerQP, MTU: device.Info().MTU,
 		ResponderResources: depth, InitiatorDepth: depth,
 		RNRTimer: shortRNRWait, Timeout: timeout67ms, Retry: 7, RNRRetry: RetryForever,
 	}
@@ -156,13 +164,13 @@ func (qp *QP) DefaultAttr(peer netip.Addr, peerQP uint32) QPAttr {
 // Modify moves the QP to a state, with those of the settings that belong to the step. The order is RESET, INIT, RTR,
 // RTS, and any state can go to RESET or ERROR. If it fails, nothing has changed.
 func (qp *QP) Modify(to State, attr QPAttr) error {
-	kind := qp.config.Type
+	kind, state := driver.QPType(qp.config.Type), driver.State(to)
 	mask := driver.Allows(kind)
-	if to == qp.impl.Status().State+1 {
-		mask |= driver.Needs(kind, to)
+	if state == qp.impl.Status().State+1 {
+		mask |= driver.Needs(kind, state)
 	}
-	return qp.impl.Modify(to, driver.QPAttr{
-		Access: attr.Access, QKey: attr.QKey, Path: pathTo(attr.Peer, attr.GIDIndex), MTU: attr.MTU,
+	return qp.impl.Modify(state, driver.QPAttr{
+		Access: driver.Access(attr.Access), QKey: attr.QKey, Path: pathTo(attr.Peer, attr.GIDIndex), MTU: attr.MTU,
 		DestQP: attr.PeerQP, RecvPSN: attr.RecvPSN, SendPSN: attr.SendPSN,
 		InitiatorDepth: attr.InitiatorDepth, ResponderResources: attr.ResponderResources, RNRTimer: attr.RNRTimer,
 		Timeout: attr.Timeout, Retry: attr.Retry, RNRRetry: attr.RNRRetry, KeepAlive: attr.KeepAlive,
@@ -175,7 +183,7 @@ func pathTo(peer netip.Addr, gidIndex int) driver.Path {
 
 // Connect takes the QP from RESET, INIT or RTR to RTS. For a UD QP only QKey matters.
 func (qp *QP) Connect(attr QPAttr) error {
-	from := qp.impl.Status().State
+	from := qp.Status().State
 	if from >= StateRTS {
 		return driver.ErrInvalid.Errorf("the QP is in state %v; move it to RESET before connecting it again", from)
 	}
@@ -191,7 +199,7 @@ func (qp *QP) Connect(attr QPAttr) error {
 func (qp *QP) Attr() QPAttr {
 	a := qp.impl.Attr()
 	return QPAttr{
-		Access: a.Access, QKey: a.QKey, Peer: a.Path.Addr, GIDIndex: a.Path.GIDIndex, MTU: a.MTU,
+		Access: Access(a.Access), QKey: a.QKey, Peer: a.Path.Addr, GIDIndex: a.Path.GIDIndex, MTU: a.MTU,
 		PeerQP: a.DestQP, RecvPSN: a.RecvPSN, SendPSN: a.SendPSN,
 		InitiatorDepth: a.InitiatorDepth, ResponderResources: a.ResponderResources, RNRTimer: a.RNRTimer,
 		Timeout: a.Timeout, Retry: a.Retry, RNRRetry: a.RNRRetry, KeepAlive: a.KeepAlive,

@@ -13,10 +13,17 @@ type SRQ struct {
 	recvs recvStage
 }
 
-// NewSRQ makes a shared receive queue. A maxSGE of 0 means DefaultSGE.
-func (pd *PD) NewSRQ(depth, maxSGE int) (*SRQ, error) {
+// SRQConfig is what an SRQ is made with. Its defaults are those of a [QPConfig].
+type SRQConfig struct {
+	Depth  int // how many receives it can hold
+	MaxSGE int // in one receive
+}
+
+// NewSRQ makes a shared receive queue.
+func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
+	caps := pd.device.Caps()
+	depth, maxSGE := cmp.Or(config.Depth, min(DefaultDepth, caps.MaxQueueDepth)), cmp.Or(config.MaxSGE, min(defaultSGE, caps.MaxSGE))
 	srq := &SRQ{depth: depth}
-	maxSGE = cmp.Or(maxSGE, min(DefaultSGE, pd.device.Caps().MaxSGE))
 	var err error
 	if srq.impl, err = pd.impl.NewSRQ(driver.SRQConfig{Depth: depth, MaxSGE: maxSGE, Owner: srq}); err != nil {
 		return nil, err

@@ -13,8 +13,9 @@ type Grant struct {
 	qp *QP
 }
 
-// Expose lends memory, which need not be registered, with some remote rights. No other QP can use the key. The loan
-// ends with Revoke, with the QP's Close, or, where Caps.RemoteInvalidate is set, with the peer's OpSendInvalidate.
+// Expose lends memory, which need not be registered, with some remote rights. No other QP can use the key, unless
+// Caps.SharedGrants is set. The loan ends with Revoke, with the QP's Close, or, where Caps.RemoteInvalidate is set,
+// with the peer's OpSendInvalidate.
 func (qp *QP) Expose(memory []byte, access Access) (Grant, error) {
 	if int64(len(memory)) >= 1<<32 {
 		return Grant{}, driver.ErrInvalid.Errorf("a grant holds less than 4 GiB, not %d bytes", len(memory))
@@ -22,7 +23,7 @@ func (qp *QP) Expose(memory []byte, access Access) (Grant, error) {
 	if access&(RemoteWrite|RemoteAtomic) != 0 {
 		access |= LocalWrite
 	}
-	key, err := qp.impl.Expose(memory, addressOf(memory), access)
+	key, err := qp.impl.Expose(memory, addressOf(memory), driver.Access(access))
 	if err != nil {
 		return Grant{}, err
 	}
@@ -60,10 +61,18 @@ func (r *rebindable) request(op Op, part []byte, bind driver.Bind) (SendWR, Remo
 // MW is a memory window: a key that gives a peer rights to a part of a region.
 type MW struct{ rebindable }
 
-// NewMW makes a window of type 1 or 2. One of type 1 serves every QP of the PD, and is bound again at will. One of
-// type 2 serves only the QP that bound it, and must be invalidated, by either end, before it is bound again.
-func (pd *PD) NewMW(windowType int) (*MW, error) {
-	if windowType != 1 && windowType != 2 {
+// MWType is the type of a memory window.
+type MWType uint8
+
+// The types of window.
+const (
+	MWType1 MWType = 1 // it serves every QP of the PD, and is bound again at will
+	MWType2 MWType = 2 // it serves only the QP that bound it, and either end must invalidate it before it is bound again
+)
+
+// NewMW makes a window, which allows nothing until it is bound.
+func (pd *PD) NewMW(windowType MWType) (*MW, error) {
+	if windowType != MWType1 && windowType != MWType2 {
 		return nil, driver.ErrInvalid.Errorf("a window has type 1 or 2, not %d", windowType)
 	}
 	mw := new(MW)
@@ -76,7 +85,7 @@ func (pd *PD) NewMW(windowType int) (*MW, error) {
 // Bind returns the request that binds the window to a part of a region that has BindWindows, and what the peer can
 // use once it is posted. An empty part unbinds a window of type 1.
 func (mw *MW) Bind(mr *MR, part []byte, access Access) (SendWR, Remote) {
-	bind := driver.Bind{Access: access}
+	bind := driver.Bind{Access: driver.Access(access)}
 	if mr != nil {
 		bind.Parent = mr.impl
 	}
@@ -102,7 +111,7 @@ func (pd *PD) NewFastMR() (*FastMR, error) {
 // Register returns the request that registers memory, and its name once that is posted. Convert the name to an SGE
 // for local use.
 func (mr *FastMR) Register(memory []byte, access Access) (SendWR, Remote) {
-	return mr.request(OpFastRegister, memory, driver.Bind{Access: access, Memory: memory})
+	return mr.request(OpFastRegister, memory, driver.Bind{Access: driver.Access(access), Memory: memory})
 }
 
 // Close invalidates and frees the region.

@@ -17,7 +17,6 @@ import (
 	"github.com/verbena-rdma/verbena/internal/rping"
 	"github.com/verbena-rdma/verbena/internal/units"
 	"github.com/verbena-rdma/verbena/internal/wire/ib"
-	"github.com/verbena-rdma/verbena/internal/wire/mad"
 )
 
 func init() { commands = append(commands, newPingCommand) }
@@ -121,7 +120,7 @@ func (p *pinger) pingSelf(command *cobra.Command, host *verbena.Host, addr addre
 func (p *pinger) ping(ctx context.Context, host *verbena.Host, addr address.Address) error {
 	client, err := rping.Dial(ctx, host.Dial, addr.String(), int(p.size))
 	var rejected *cm.RejectError
-	if errors.As(err, &rejected) && rejected.Reason == int(mad.ReasonInvalidServiceID) {
+	if errors.As(err, &rejected) && rejected.Reason == cm.ReasonNoListener {
 		return fmt.Errorf("%w; start `verbena ping --listen` or `rping -s` there", err)
 	} else if err != nil {
 		return err

@@ -107,7 +107,7 @@ func hasPatterns(t *testing.T, text string, patterns ...string) {
 
 func TestR3_StatusShowsTheStalls(t *testing.T) {
 	w := newWatched(t)
-	client, server := w.connect(&cm.Config{RNRTimer: cm.None, QP: verbs.QPConfig{SendDepth: 512, RecvDepth: 256}})
+	client, server := w.connect(&cm.Config{PeerRNRDelay: 655 * time.Millisecond, QP: verbs.QPConfig{SendDepth: 512, RecvDepth: 256}})
 	w.check(server.QP().PostRecv(make([]verbs.RecvWR, 256)...))
 	w.check(client.QP().PostSend(make([]verbs.SendWR, 512)...))
 	w.until(func() bool { return client.QP().Status().RNRStalls > 0 })

@@ -79,7 +79,7 @@ func open(addr netip.Addr, options *Options, log *slog.Logger, lower func(*drive
 	d.Engine = engine.New(engine.Config{
 		Addr: link.Addr, MTU: link.MTU, Buffer: link.Buffer, GiveUp: options.GiveUp, Slot: link.Slot(),
 		Link: link, Helper: p, Clock: timer.Now, Wake: p.Wake, Claim: link.Claim, Logger: log,
-		Limits: lower, Faults: (*inject.Plan)(options.Faults),
+		Limits: lower, Faults: inject.Of(options.Faults),
 	})
 	p.Start(d)
 	return d, nil

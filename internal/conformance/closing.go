@@ -123,7 +123,7 @@ func closedDeviceDisconnects(r *rig) {
 	a.receive(1)
 	b.receive(1)
 	check(r.server.Close())
-	equal(r, "the event", must(b.conn.NextEvent(r.ctx)), cm.DeviceClosed)
+	equal(r, "the event", must(b.conn.NextEvent(r.ctx)).Kind, cm.EventDeviceClosed)
 	r.refused(b.conn.Err(), verbs.ErrClosed)
 	r.expect(b.recvs, 1, verbs.Flushed)
 	r.expect(a.recvs, 1, verbs.Flushed)
@@ -144,7 +144,7 @@ func objectsInUse(r *rig) {
 
 func closedObjects(r *rig) {
 	a, b := r.pair()
-	mr, srq := a.buffer(1).mr, must(a.pd.NewSRQ(1, 1))
+	mr, srq := a.buffer(1).mr, must(a.pd.NewSRQ(verbs.SRQConfig{Depth: 1, MaxSGE: 1}))
 	for range 2 {
 		check(errors.Join(a.qp.Close(), mr.Close(), srq.Close(), a.sends.Close(), a.pd.Close()))
 	}
@@ -152,7 +152,7 @@ func closedObjects(r *rig) {
 	for _, err := range []error{
 		a.qp.PostSend(verbs.SendWR{}), a.qp.PostRecv(verbs.RecvWR{}), a.qp.Modify(verbs.StateReset, verbs.QPAttr{}),
 		srq.PostRecv(verbs.RecvWR{}), srq.SetLimit(1), a.sends.Arm(false), a.sends.Resize(1),
-		errorOf(a.sends.Poll(make([]verbs.Completion, 1))), errorOf(a.pd.Allocate(1, 0)), errorOf(a.pd.NewSRQ(1, 1)),
+		errorOf(a.sends.Poll(make([]verbs.Completion, 1))), errorOf(a.pd.Allocate(1, 0)), errorOf(a.pd.NewSRQ(verbs.SRQConfig{Depth: 1, MaxSGE: 1})),
 		errorOf(a.pd.NewQP(verbs.QPConfig{SendCQ: a.recvs})),
 	} {
 		r.refused(err, verbs.ErrClosed)

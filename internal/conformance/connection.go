@@ -131,10 +131,10 @@ func prepareFails(r *rig) {
 func (e *end) ended() {
 	r := e.r
 	r.Helper()
-	equal(r, "the first event", must(e.conn.NextEvent(r.ctx)), cm.Disconnected)
+	equal(r, "the first event", must(e.conn.NextEvent(r.ctx)).Kind, cm.EventDisconnected)
 	r.await("the end of the connection", e.conn.Done())
 	r.refused(e.conn.Err(), cm.ErrDisconnected)
-	equal(r, "the second event", must(e.conn.NextEvent(r.ctx)), cm.TimeWaitExit)
+	equal(r, "the second event", must(e.conn.NextEvent(r.ctx)).Kind, cm.EventTimeWaitExit)
 	r.refused(errorOf(e.conn.NextEvent(r.ctx)), verbs.ErrClosed)
 }
 

@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/verbena-rdma/verbena/cm"
 	"github.com/verbena-rdma/verbena/verbs"
@@ -139,7 +140,7 @@ func (e *end) fail(wr verbs.SendWR, status verbs.Status) verbs.Completion {
 func (e *end) refusal(wr verbs.SendWR, status verbs.Status) error {
 	r := e.r
 	r.Helper()
-	if !r.caps.EarlyCompletion || wr.Op.Fetches() {
+	if !r.caps.EarlyCompletion || slices.Contains([]verbs.Op{verbs.OpRead, verbs.OpCompareSwap, verbs.OpFetchAdd}, wr.Op) {
 		return e.fail(wr, status).Err
 	}
 	e.post(wr)
@@ -147,7 +148,7 @@ func (e *end) refusal(wr verbs.SendWR, status verbs.Status) error {
 	equal(r, "the request", c.ID, wr.ID)
 	e.reaches(verbs.StateError)
 	err := e.qp.Status().Err
-	if r.caps.Terse {
+	if r.caps.External {
 		return nil
 	}
 	if r.refused(err, status); c.Err != nil {
@@ -159,7 +160,7 @@ func (e *end) refusal(wr verbs.SendWR, status verbs.Status) error {
 // blamed checks that an error names the request that the peer refused. It is nil if a terse device gave none.
 func (r *rig) blamed(err error, op verbs.Op, key uint32, asked verbs.Range) {
 	r.Helper()
-	if err == nil && r.caps.Terse {
+	if err == nil && r.caps.External {
 		return
 	}
 	answer := as[*verbs.RemoteError](r, err)

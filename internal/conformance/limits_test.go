@@ -31,7 +31,7 @@ func TestCountedLimitsNameThemselves(t *testing.T) {
 		{"max_pds", "MaxPDs", 1, func(o objects) (io.Closer, error) { return o.device.NewPD() }},
 		{"max_cqs", "MaxCQs", 1, func(o objects) (io.Closer, error) { return o.device.NewCQ(1) }},
 		{"max_qps", "MaxQPs", 0, func(o objects) (io.Closer, error) { return o.pd.NewQP(verbs.QPConfig{SendCQ: o.cq}) }},
-		{"max_srqs", "MaxSRQs", 0, func(o objects) (io.Closer, error) { return o.pd.NewSRQ(1, 1) }},
+		{"max_srqs", "MaxSRQs", 0, func(o objects) (io.Closer, error) { return o.pd.NewSRQ(verbs.SRQConfig{Depth: 1, MaxSGE: 1}) }},
 		{"max_ahs", "MaxAHs", 0, func(o objects) (io.Closer, error) { return o.pd.NewAH(o.device.Info().Addr) }},
 		{"max_regions", "MaxRegions", 0, func(o objects) (io.Closer, error) { return o.pd.Allocate(1, 0) }},
 		{"max_regions", "MaxRegions", 0, func(o objects) (io.Closer, error) { return o.pd.NewMW(2) }},

@@ -26,7 +26,7 @@ func TestNoAllocationPerMessage(t *testing.T) {
 		round := func() {
 			var header [16]byte
 			grant := verbs.Grant{Remote: far.remote()}
-			if !r.caps.Terse { // on a card, a grant is a registration
+			if !r.caps.External { // on a card, a grant is a registration
 				grant = must(b.qp.Expose(far.bytes, remoteReadWrite))
 			}
 			check(b.qp.PostRecv(

@@ -91,7 +91,7 @@ func TestCardObeysFaultRules(t *testing.T) {
 		onEach(t, cards(nic.Options{GiveUp: patience, Faults: plan})[i:i+1], func(r *rig) {
 			a, b := r.pair()
 			equal(r, "MaxInline", r.caps.MaxInline, 0)
-			r.refused(errorOf(a.pd.NewSRQ(1, 1)), unix.ENOMEM, "fail:call=create_srq")
+			r.refused(errorOf(a.pd.NewSRQ(verbs.SRQConfig{Depth: 1, MaxSGE: 1})), unix.ENOMEM, "fail:call=create_srq")
 			a.tell(b)
 			a.receive(1)
 			r.refused(a.fail(verbs.SendWR{}, verbs.RetryExceeded).Err, verbs.RetryExceeded, "complete:status")

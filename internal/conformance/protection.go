@@ -94,7 +94,7 @@ func (r *rig) denied(requester, responder *end, wr verbs.SendWR, failed verbs.Ch
 			event = r.event(responder.pd.Device(), verbs.EventQPAccessError)
 		}
 		equal(r, "the event's QP", event.QP, responder.qp)
-		if !r.caps.Terse {
+		if !r.caps.External {
 			r.blames(event.Err, failed, wr.Remote)
 			r.blames(responder.qp.Status().Err, failed, wr.Remote)
 		}
@@ -135,7 +135,7 @@ func localChecks(r *rig) {
 			}
 			r.blames(a.fail(wr, verbs.LocalProtectionError).Err, m.check, name)
 			a.reaches(verbs.StateError)
-			if r.caps.Terse && m.check == verbs.CheckBounds && size > r.client.Info().MTU {
+			if r.caps.External && m.check == verbs.CheckBounds && size > r.client.Info().MTU {
 				return // a card checks as it goes, and so moves the packets that lie in bounds
 			}
 			r.same("the responder's memory", far.bytes, farBefore)

@@ -237,9 +237,9 @@ func sizesPastTheLimits(r *rig) {
 		{"MaxCQDepth", c.MaxCQDepth, cq.Resize},
 		{"MaxQueueDepth", c.MaxQueueDepth, func(n int) error { return newQP(verbs.QPConfig{SendDepth: n}) }},
 		{"MaxQueueDepth", c.MaxQueueDepth, func(n int) error { return newQP(verbs.QPConfig{RecvDepth: n}) }},
-		{"MaxQueueDepth", c.MaxQueueDepth, func(n int) error { return errorOf(pd.NewSRQ(n, 1)) }},
+		{"MaxQueueDepth", c.MaxQueueDepth, func(n int) error { return errorOf(pd.NewSRQ(verbs.SRQConfig{Depth: n, MaxSGE: 1})) }},
 		{"MaxSGE", c.MaxSGE, func(n int) error { return newQP(verbs.QPConfig{MaxSGE: n}) }},
-		{"MaxSGE", c.MaxSGE, func(n int) error { return errorOf(pd.NewSRQ(1, n)) }},
+		{"MaxSGE", c.MaxSGE, func(n int) error { return errorOf(pd.NewSRQ(verbs.SRQConfig{Depth: 1, MaxSGE: n})) }},
 		{"MaxInline", c.MaxInline, func(n int) error { return newQP(verbs.QPConfig{MaxInline: n}) }},
 	} {
 		r.point("the most", func() { check(limit.try(limit.most)) })

@@ -43,7 +43,7 @@ func withRig(t *testing.T, open Open, run func(*rig), known ...Difference) {
 }
 
 // iWARPCard reports whether the kernel or a card speaks iWARP for the devices, as siw does.
-func (r *rig) iWARPCard() bool { return r.caps.EarlyCompletion && r.caps.Terse }
+func (r *rig) iWARPCard() bool { return r.caps.EarlyCompletion && r.caps.External }
 
 // check and must end the case on an error. They panic, so that must can wrap a call, and withRig recovers.
 func check(err error) {

@@ -69,7 +69,7 @@ func TestR3_SenderWaitsAsTheCodeSays(t *testing.T) {
 	const requests, receives, codeZero = 512, 256, 655_360 * time.Microsecond
 	onRoCE(t, func(r *rig) {
 		a, b := r.connect(&cm.Config{QP: verbs.QPConfig{SendDepth: requests}},
-			&cm.Config{QP: verbs.QPConfig{RecvDepth: requests}, RNRTimer: cm.None})
+			&cm.Config{QP: verbs.QPConfig{RecvDepth: requests}, PeerRNRDelay: 655 * time.Millisecond})
 		b.receiveEmpty(receives)
 		began := time.Now()
 		a.post(numbered(0, requests)...)
@@ -88,11 +88,11 @@ func TestR3_SenderWaitsAsTheCodeSays(t *testing.T) {
 func TestR3_OnlySevenRetriesForEver(t *testing.T) {
 	onRoCE(t, func(r *rig) {
 		for _, count := range []int{cm.None, 1, 6} {
-			a, _ := r.connect(nil, &cm.Config{PeerRNRRetry: count, RNRTimer: 1})
+			a, _ := r.connect(nil, &cm.Config{PeerRNRRetry: count, PeerRNRDelay: time.Microsecond})
 			r.refused(a.fail(verbs.SendWR{}, verbs.RNRRetryExceeded).Err, verbs.RNRRetryExceeded, "no receive posted")
 			equal(r, "the stalls", a.qp.Status().RNRStalls, uint64(max(count, 0)+1))
 		}
-		a, b := r.connect(nil, &cm.Config{PeerRNRRetry: verbs.RetryForever, RNRTimer: 1})
+		a, b := r.connect(nil, &cm.Config{PeerRNRRetry: verbs.RetryForever, PeerRNRDelay: time.Microsecond})
 		a.post(verbs.SendWR{})
 		r.eventually("there were many stalls", func() bool { return a.qp.Status().RNRStalls > 50 })
 		b.receive(1)

@@ -15,7 +15,7 @@ var sharedQueueCases = []testCase{
 // sharing returns the config for connections that share a new SRQ, which is full of receives with IDs from 0.
 func (r *rig) sharing(depth, size int) (*cm.Config, []byte) {
 	pd := must(r.server.NewPD())
-	srq, mr := must(pd.NewSRQ(depth, 1)), must(pd.Allocate(depth*size, verbs.LocalWrite))
+	srq, mr := must(pd.NewSRQ(verbs.SRQConfig{Depth: depth, MaxSGE: 1})), must(pd.Allocate(depth*size, verbs.LocalWrite))
 	for i := range depth {
 		check(srq.PostRecv(verbs.RecvWR{ID: uint64(i), SGL: buffer{mr, mr.Bytes()}.part(i*size, size).sgl()}))
 	}

@@ -2,7 +2,6 @@ package conformance
 
 import (
 	"bytes"
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -145,7 +144,7 @@ func scatterAndGather(r *rig) {
 	a.tell(b)
 	r.same("a gathered WRITE", far.bytes, joined(from))
 
-	most := min(n, cmp.Or(r.caps.MaxReadSGE, n))
+	most := min(n, r.caps.MaxReadSGE)
 	back, length := pieces(a, most, 0)
 	a.do(verbs.SendWR{Op: verbs.OpRead, SGL: list(back...), Remote: far.remote()})
 	r.same("a scattered READ", joined(back), far.bytes[:length])

@@ -40,7 +40,7 @@ func newLender(r *rig) lender {
 	return lender{a: a, b: b, memory: b.bufferWith(20_000, verbs.LocalWrite|verbs.BindWindows)}
 }
 
-func withWindow(windowType int, run func(*rig, lender)) func(*rig) {
+func withWindow(windowType verbs.MWType, run func(*rig, lender)) func(*rig) {
 	return func(r *rig) {
 		l := newLender(r)
 		mw, err := l.b.pd.NewMW(windowType)

@@ -1,9 +1,7 @@
 // Package driver is what a device implements. Packages verbs and cm wrap it for Go programs.
 //
-// It is internal so that its interfaces can gain methods. A struct here that has a namesake in package verbs is
-// documented there. The two are converted with a cast, so the compiler keeps them alike.
-//
-// Package verbs makes aliases of the enumerations, so their methods are public API. Helpers are functions instead.
+// It is internal so that its interfaces can gain methods. A type here that has a namesake in package verbs or cm is
+// documented there. The two are converted with a cast, and the compiler or a test of package verbs keeps them alike.
 //
 // Every method may be called from any goroutine, and none waits for a peer. A function that a device is given to
 // call back may be called with the device's lock held: it must not block or call the device.
@@ -138,7 +136,7 @@ type Caps struct {
 	GrantSlots                                          int
 	UC, UD, Immediate, Atomics, Windows, FastRegister   bool
 	RemoteInvalidate                                    bool
-	SharedGrants, NeedsCM, EarlyCompletion, Terse       bool
+	SharedGrants, NeedsCM, EarlyCompletion, External    bool
 }
 
 // Counters is verbs.Counters.

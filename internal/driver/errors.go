@@ -3,6 +3,8 @@ package driver
 import (
 	"errors"
 	"fmt"
+	"io/fs"
+	"net"
 	"syscall"
 )
 
@@ -16,6 +18,11 @@ func (k *Kind) Error() string { return k.text }
 
 // Unwrap returns the errno.
 func (k *Kind) Unwrap() error { return k.errno }
+
+// Is lets ErrClosed match the standard library's errors of that name.
+func (k *Kind) Is(target error) bool {
+	return k == ErrClosed && (target == net.ErrClosed || target == fs.ErrClosed)
+}
 
 // Errorf returns an error of this kind. Its text is the formatted text alone.
 func (k *Kind) Errorf(format string, args ...any) error {
@@ -120,6 +127,3 @@ type RejectError struct {
 func (e *RejectError) Error() string {
 	return fmt.Sprintf("rejected with reason %d: %s", e.Reason, e.Meaning)
 }
-
-// Unwrap returns ECONNREFUSED.
-func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }

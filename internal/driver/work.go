@@ -147,5 +147,5 @@ func name[T ~uint8](value T, names ...string) string {
 	if int(value) < len(names) {
 		return names[value]
 	}
-	return fmt.Sprintf("%T(%d)", value, uint8(value))
+	return strings.TrimPrefix(fmt.Sprintf("%T(%d)", value, uint8(value)), "driver.")
 }

@@ -26,7 +26,7 @@ type Opener struct {
 
 // OpenWith opens a device under its fault rules, and lets `verbena status` see it until it is closed.
 func (o Opener) OpenWith(faults *fault.Plan, log *slog.Logger) (*verbs.Device, error) {
-	plan := (*inject.Plan)(faults)
+	plan := inject.Of(faults)
 	open := func(log *slog.Logger, lower func(*driver.Caps)) (driver.Device, error) {
 		d, err := o.Open(log, lower)
 		if err != nil {

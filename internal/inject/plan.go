@@ -19,6 +19,9 @@ type Plan struct {
 	rules []*Rule
 }
 
+// Of returns the Plan inside a *fault.Plan, which may be nil. Package fault sets it.
+var Of func(public any) *Plan
+
 // Parse reads rules.
 func Parse(seed uint64, texts ...string) (*Plan, error) {
 	p, streams := &Plan{seed: seed}, rand.NewPCG(seed, 0)

@@ -53,7 +53,7 @@ func (s *Settings) NodeGUID() uint64 {
 
 // Check says whether the kind of device can have the capture, and a plan of the rules.
 func (s *Settings) Check(plan *fault.Plan) error {
-	switch wire := (*inject.Plan)(plan).Rules((*inject.Rule).OnWire); {
+	switch wire := inject.Of(plan).Rules((*inject.Rule).OnWire); {
 	case len(wire) > 0 && s.Device != "roce":
 		return fmt.Errorf("the fault rule %s acts on packets, which only --device roce shows", wire[0].Text)
 	case s.Sockets && s.Device == "iwarp":
@@ -118,7 +118,7 @@ func (m *Member) attach(first bool) (err error) {
 		if m.Plan, err = fault.Parse(m.Seed, m.Faults...); err != nil {
 			return err
 		}
-		(*inject.Plan)(m.Plan).Share(m.state.counts)
+		inject.Of(m.Plan).Share(m.state.counts)
 	}
 	return nil
 }

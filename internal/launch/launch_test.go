@@ -47,7 +47,7 @@ func TestMembersShareCounts(t *testing.T) {
 	first, joined := begin(t, Settings{Faults: []string{"drop:nth=2", "corrupt"}})
 	var picks []bool
 	for _, m := range []*Member{joined, first, joined} {
-		_, picked := (*inject.Plan)(m.Plan).Rules((*inject.Rule).OnWire)[0].Pick(0)
+		_, picked := inject.Of(m.Plan).Rules((*inject.Rule).OnWire)[0].Pick(0)
 		picks = append(picks, picked)
 	}
 	if report := first.Plan.Report(); !slices.Equal(picks, []bool{false, true, false}) || report[0].Seen != 3 || report[1].Seen != 0 {

@@ -139,7 +139,7 @@ func (c *card) measure() (driver.Caps, error) {
 		MaxReads:   int(min(a.MaxQPRDAtom, a.MaxQPInitRDAtom, 254)), // to librdmacm, 255 means the most there is
 		MaxMessage: min(int64(c.portAttr.MaxMsgSz), 1<<31), MaxConnectData: 56, MaxAcceptData: 196, MaxRejectData: 148,
 		Immediate: !c.iWARP, Atomics: a.AtomicCap != abi.IBV_ATOMIC_NONE,
-		Windows: windows, RemoteInvalidate: windows, SharedGrants: !windows, EarlyCompletion: c.iWARP, Terse: true,
+		Windows: windows, RemoteInvalidate: windows, SharedGrants: !windows, EarlyCompletion: c.iWARP, External: true,
 		NeedsCM: c.gidIndex < 0,
 	}
 	if a.MaxSGERD < a.MaxSGE {

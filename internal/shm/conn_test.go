@@ -18,7 +18,7 @@ func TestRNRCountIsThePrograms(t *testing.T) {
 	r := newRig(t, Config{})
 	for _, op := range []verbs.Op{verbs.OpSend, verbs.OpWriteImm} {
 		for _, count := range []int{cm.None, 1, 6} {
-			a, b := r.pair(exposed, &cm.Config{PeerRNRRetry: count, RNRTimer: 1})
+			a, b := r.pair(exposed, &cm.Config{PeerRNRRetry: count, PeerRNRDelay: time.Microsecond})
 			refused(t, a.do(verbs.SendWR{Op: op, SGL: a.list(exposed), Remote: b.remote()}), verbs.RNRRetryExceeded, "no receive posted")
 			if stalls := a.QP().Status().RNRStalls; stalls != uint64(max(count, 0)+1) {
 				t.Fatalf("a count of %d gave %d stalls", count, stalls)
@@ -29,7 +29,7 @@ func TestRNRCountIsThePrograms(t *testing.T) {
 
 // A message that waits for a receive holds up neither the other direction nor the answers to it.
 func TestWaitingForAReceiveBlocksNothingElse(t *testing.T) {
-	a, b := newRig(t, Config{}).pair(exposed, &cm.Config{RNRTimer: 1})
+	a, b := newRig(t, Config{}).pair(exposed, &cm.Config{PeerRNRDelay: time.Microsecond})
 	check(a.QP().PostSend(verbs.SendWR{ID: 1}))
 	a.r.eventually("there were many stalls", func() bool { return a.QP().Status().RNRStalls > 20 })
 	check(b.do(verbs.SendWR{Op: verbs.OpRead, SGL: b.list(exposed), Remote: a.remote()}))

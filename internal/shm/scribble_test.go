@@ -71,7 +71,7 @@ func TestScribblingCostsOnlyItsOwnConnection(t *testing.T) {
 	ops := []verbs.Op{verbs.OpSend, verbs.OpSendImm, verbs.OpWrite, verbs.OpWriteImm, verbs.OpRead, verbs.OpFetchAdd}
 	for seed := range uint64(seeds) {
 		random := rand.New(rand.NewPCG(seed, 0))
-		a, b := r.pair(8, &cm.Config{PeerRNRRetry: 2, RNRTimer: 1})
+		a, b := r.pair(8, &cm.Config{PeerRNRRetry: 2, PeerRNRDelay: time.Microsecond})
 		intactA, intactB := a.guarded(), b.guarded()
 		for failed := false; !failed; {
 			for range batch {

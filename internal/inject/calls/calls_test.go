@@ -73,7 +73,7 @@ func TestEveryLimitCanBeLowered(t *testing.T) {
 
 func TestEveryFeatureCanBeTurnedOff(t *testing.T) {
 	// These say what a fabric lacks, so there is nothing to turn off.
-	shortcomings := map[string]bool{"SharedGrants": true, "NeedsCM": true, "EarlyCompletion": true, "Terse": true}
+	shortcomings := map[string]bool{"SharedGrants": true, "NeedsCM": true, "EarlyCompletion": true, "External": true}
 	for field := range reflect.TypeFor[driver.Caps]().Fields() {
 		if field.Type.Kind() != reflect.Bool || shortcomings[field.Name] {
 			continue

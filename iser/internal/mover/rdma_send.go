@@ -114,7 +114,7 @@ func (c *RDMA) post() {
 }
 
 // onIWARPCard includes siw, which sends an unsignalled request from its own pages, even after a later one has completed.
-func (c *RDMA) onIWARPCard() bool { return c.caps.EarlyCompletion && c.caps.Terse }
+func (c *RDMA) onIWARPCard() bool { return c.caps.EarlyCompletion && c.caps.External }
 
 // retire ends the requests up to a position.
 func (c *RDMA) retire(position uint64) {
