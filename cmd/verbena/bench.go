@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -14,7 +13,6 @@ import (
 	"github.com/verbena-rdma/verbena"
 	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/internal/bench"
-	"github.com/verbena-rdma/verbena/internal/fabric"
 )
 
 const benchPort = 7175
@@ -24,7 +22,7 @@ func init() { commands = append(commands, newBench) }
 type benchFlags struct {
 	*deviceFlags
 	listen, latency, json bool
-	device                string
+	device                deviceValue
 	size                  sizeValue
 	time                  durationValue
 }
@@ -40,14 +38,14 @@ func newBench() *cobra.Command {
 			"  verbena bench --listen roce://192.0.2.1    # then, on another host:\n  verbena bench write roce://192.0.2.1",
 		Args: cobra.MaximumNArgs(2),
 	}
-	f := &benchFlags{deviceFlags: addDeviceFlags(command)}
+	f := &benchFlags{deviceFlags: addDeviceFlags(command), device: deviceValue{choices: address.Schemes}}
 	flags := command.Flags()
-	flags.BoolVar(&f.listen, "listen", false, "be the server")
+	flags.BoolVarP(&f.listen, "listen", "l", false, "be the server, on ADDR or on loopback")
 	flags.BoolVar(&f.latency, "latency", false, "send one message at a time, and report its latency")
 	flags.BoolVar(&f.json, "json", false, "print a JSON object for each measurement")
-	flags.StringVar(&f.device, "device", "",
+	flags.Var(&f.device, "device",
 		"the `kind` of device: roce, iwarp, shm or nic, or tcp for the comparison alone (default: that of ADDR)")
-	flags.Var(&f.size, "size", "the size of a message (default 1MiB, or 64 with --latency)")
+	flags.VarP(&f.size, "size", "s", "the size of a message (default 1MiB, or 64 with --latency)")
 	flags.Var(&f.time, "time", "how long each measurement runs (default 2s, or 500ms in the table)")
 	flags.Lookup("time").DefValue = ""
 	command.RunE = f.run
@@ -78,7 +76,7 @@ func (f *benchFlags) run(command *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	return f.withHost(command, f.listen, func(host *verbena.Host) error {
+	return f.withHost(command, f.listen, []string{server.Scheme}, func(host *verbena.Host) error {
 		switch {
 		case f.listen:
 			return f.serve(command, host, server)
@@ -94,24 +92,12 @@ func (f *benchFlags) run(command *cobra.Command, args []string) error {
 
 // chooseDevice settles --device and the address's scheme. Even a TCP test is arranged over RDMA.
 func (f *benchFlags) chooseDevice(server *address.Address, args []string) error {
-	f.device = cmp.Or(strings.ToLower(f.device), server.Scheme)
-	switch named := len(args) > 0 && strings.Contains(args[0], "://"); {
-	case !slices.Contains(address.Schemes, f.device):
-		return usagef("there is no device %q; choose from %s", f.device, strings.Join(address.Schemes, ", "))
-	case f.device == "tcp":
-		if server.Scheme == "tcp" {
-			server.Scheme = "roce"
-		}
-	case named && f.device != server.Scheme:
-		return usagef("--device says %s, but the address says %s", f.device, server.Scheme)
-	default:
-		server.Scheme = f.device
+	if cmp.Or(f.device.kind, server.Scheme) != "tcp" {
+		return f.device.settle(server, args)
+	} else if f.device.kind = "tcp"; server.Scheme == "tcp" {
+		server.Scheme = "roce"
 	}
-	if server.Scheme == "nic" && len(args) == 0 {
-		return usagef("a card has no loopback address; run bench --listen nic://ADDR with the card's, and give that ADDR here")
-	}
-	_, err := fabric.Find(server.Scheme)
-	return err
+	return nil
 }
 
 // plan returns the tests that the command line asks for.
@@ -123,11 +109,11 @@ func (f *benchFlags) plan(command *cobra.Command, opName string) ([]bench.Test, 
 		return nil, usagef("an atomic always has 8 bytes; leave out --size")
 	case command.Flags().Changed("time") && f.time < durationValue(time.Millisecond):
 		return nil, usagef("--time must be at least 1ms")
-	case f.device == "tcp" && opName != "" && opName != "stream":
+	case f.device.kind == "tcp" && opName != "" && opName != "stream":
 		return nil, usagef("plain TCP has no %s; its operation is stream", opName)
 	}
 	op, single := bench.ParseOp(opName)
-	if f.device == "tcp" {
+	if f.device.kind == "tcp" {
 		op, single = bench.TCP, true
 	}
 	if single {

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"strings"
@@ -21,7 +20,7 @@ type benchPrinter struct {
 func (p *benchPrinter) print(test bench.Test, r bench.Result) (err error) {
 	switch {
 	case p.json:
-		return json.NewEncoder(p.out).Encode(r)
+		return printSafeJSON(p.out, r)
 	case !p.table:
 		figures := fmt.Sprintf("%s, %s", scaled(r.BytesPerSec, "B/s"), scaled(r.OpsPerSec, "op/s"))
 		if test.Latency {

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"log/slog"
+	"slices"
 	"strconv"
 	"time"
 
@@ -10,6 +12,9 @@ import (
 
 	"github.com/verbena-rdma/verbena"
 	"github.com/verbena-rdma/verbena/capture"
+	"github.com/verbena-rdma/verbena/fault"
+	"github.com/verbena-rdma/verbena/internal/address"
+	"github.com/verbena-rdma/verbena/internal/inject"
 )
 
 // deviceFlags are the flags of every command that opens a device.
@@ -52,10 +57,42 @@ func (f *deviceFlags) check() error {
 	return nil
 }
 
+// suit refuses a capture or a rule that the fabrics of a command's addresses cannot have, or would silently ignore.
+func (f *deviceFlags) suit(schemes []string) error {
+	rdma := slices.DeleteFunc(slices.Clone(schemes), func(scheme string) bool { return scheme == "tcp" })
+	plan, err := fault.Parse(0, f.faults.rules...)
+	switch {
+	case err != nil:
+		return usageError{err}
+	case len(rdma) == 0 && f.capture != "":
+		return usagef("--capture acts on RDMA devices, and tcp:// uses none; use tcpdump")
+	case len(rdma) == 0 && len(f.faults.rules) > 0:
+		return usagef("--fault acts on RDMA devices, and tcp:// uses none; use roce://")
+	case f.capture != "" && slices.Contains(rdma, "shm"):
+		return usagef("the shm device sends no packets to capture; leave out --capture, or use roce://")
+	case f.capture != "" && slices.Contains(rdma, "nic"):
+		return usagef("a card's packets do not pass through this process, so it cannot capture them; use tcpdump on the card, or roce://")
+	}
+	if wire := (*inject.Plan)(plan).Rules((*inject.Rule).OnWire); len(wire) > 0 && slices.ContainsFunc(rdma, func(s string) bool { return s != "roce" }) {
+		return usagef("the fault rule %s acts on packets, which only roce shows; use roce://, or a rule on calls or completions", wire[0].Text)
+	}
+	return nil
+}
+
+// schemesOf returns the schemes of those addresses that are not empty. One that is wrong is reported when it is used.
+func schemesOf(addresses ...string) (schemes []string) {
+	for _, text := range addresses {
+		if a, _ := address.Parse(text); text != "" {
+			schemes = append(schemes, cmp.Or(a.Scheme, address.Schemes[0]))
+		}
+	}
+	return schemes
+}
+
 // withHost calls use with a host that has the flags' options, and closes it. A server's host logs to standard error.
 // A client's errors are its exit message, so its host's Logger is nil unless --log-level is given.
-func (f *deviceFlags) withHost(command *cobra.Command, server bool, use func(*verbena.Host) error) (err error) {
-	if err := f.check(); err != nil {
+func (f *deviceFlags) withHost(command *cobra.Command, server bool, schemes []string, use func(*verbena.Host) error) (err error) {
+	if err := cmp.Or(f.check(), f.suit(schemes)); err != nil {
 		return err
 	}
 	host := &verbena.Host{GiveUp: time.Duration(f.giveUp), SocketBuffer: int(f.socketBuffer), NoOffload: f.noOffload}
@@ -66,12 +103,17 @@ func (f *deviceFlags) withHost(command *cobra.Command, server bool, use func(*ve
 		host.Logger = slog.New(slog.NewTextHandler(command.ErrOrStderr(), &slog.HandlerOptions{Level: f.logLevel.Level}))
 	}
 	if f.capture != "" {
-		file, createErr := capture.Create(f.capture)
-		if createErr != nil {
-			return createErr
+		file, openErr := openCapture(f.capture)
+		if openErr != nil {
+			return openErr
 		}
-		defer func() { err = errors.Join(err, file.Close()) }()
-		host.Capture = file.Record
+		defer func() { err = errors.Join(err, file.close(err != nil)) }()
+		writer, openErr := capture.NewWriter(file)
+		if openErr != nil {
+			return openErr
+		}
+		defer func() { err = errors.Join(err, writer.Close()) }()
+		host.Capture = writer.Record
 	}
 	defer f.faults.report(command.ErrOrStderr(), host.Faults) // after the host has sent its last packet
 	defer func() { err = errors.Join(err, host.Close()) }()

@@ -40,44 +40,32 @@ func othersCanRead(path string) bool {
 	return err == nil && info.Mode().IsRegular() && info.Mode()&0o004 != 0
 }
 
-// needRDMA refuses the flags that would silently do nothing, when all of a command's addresses are on plain TCP.
-func needRDMA(command *cobra.Command, anyRDMA bool) error {
-	for _, flag := range []string{"capture", "fault"} {
-		if command.Flags().Changed(flag) && !anyRDMA {
-			return usagef("--%s acts on RDMA devices, and tcp:// uses none", flag)
-		}
-	}
-	return nil
-}
-
 // initiatorFlags are those of ls and cp.
 type initiatorFlags struct {
-	device                            *deviceFlags
-	name, chapFile                    string
-	timeout, retryFor, commandTimeout durationValue
-	json                              bool
+	device                          *deviceFlags
+	name, chapFile                  string
+	timeout, retryFor, replyTimeout durationValue
+	json                            bool
 }
 
 func addInitiatorFlags(command *cobra.Command) *initiatorFlags {
 	f := &initiatorFlags{
-		timeout: durationValue(15 * time.Second), retryFor: durationValue(time.Minute), commandTimeout: durationValue(5 * time.Minute),
+		timeout: durationValue(15 * time.Second), retryFor: durationValue(time.Minute), replyTimeout: durationValue(5 * time.Minute),
 	}
 	flags := command.Flags()
 	flags.StringVar(&f.name, "initiator-name", "", "the `IQN` to log in as; the default ends in this machine's host name")
 	flags.StringVar(&f.chapFile, "chap-file", "", chapUsage)
 	flags.Var(&f.timeout, "timeout", "how long a login may take, and a target may be silent")
 	flags.Var(&f.retryFor, "retry-for", "how long to try to log in again after a drop")
-	flags.Var(&f.commandTimeout, "command-timeout", "how long a live target may take over one command")
+	flags.Var(&f.replyTimeout, "reply-timeout", "how long a live target may take to answer one command")
 	flags.BoolVar(&f.json, "json", false, "print one JSON object in place of the text")
 	f.device = addDeviceFlags(command)
 	return f
 }
 
-func (f *initiatorFlags) with(command *cobra.Command, anyRDMA bool, use func(*iser.Initiator) error) error {
-	if err := needRDMA(command, anyRDMA); err != nil {
-		return err
-	} else if min(f.timeout, f.retryFor, f.commandTimeout) < durationValue(time.Millisecond) {
-		return usagef("--timeout, --retry-for and --command-timeout must be at least 1ms")
+func (f *initiatorFlags) with(command *cobra.Command, schemes []string, use func(*iser.Initiator) error) error {
+	if min(f.timeout, f.retryFor, f.replyTimeout) < durationValue(time.Millisecond) {
+		return usagef("--timeout, --retry-for and --reply-timeout must be at least 1ms")
 	} else if _, err := iser.ParseName(f.name); err != nil && command.Flags().Changed("initiator-name") {
 		return usageError{fmt.Errorf("--initiator-name: %w", err)}
 	}
@@ -85,10 +73,10 @@ func (f *initiatorFlags) with(command *cobra.Command, anyRDMA bool, use func(*is
 	if err != nil {
 		return err
 	}
-	return f.device.withHost(command, false, func(host *verbena.Host) error {
+	return f.device.withHost(command, false, schemes, func(host *verbena.Host) error {
 		return use(&iser.Initiator{
 			Name: f.name, CHAP: chap, Host: host, Logger: host.Logger,
-			Timeout: time.Duration(f.timeout), RetryFor: time.Duration(f.retryFor), CommandTimeout: time.Duration(f.commandTimeout),
+			Timeout: time.Duration(f.timeout), RetryFor: time.Duration(f.retryFor), CommandTimeout: time.Duration(f.replyTimeout),
 		})
 	})
 }

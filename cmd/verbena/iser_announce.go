@@ -1,13 +1,13 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"net/netip"
 	"os"
 	"strings"
 
+	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/internal/units"
 )
 
@@ -24,11 +24,11 @@ func (s *iserServer) announce(out io.Writer) error {
 		Listening []string `json:"listening"`
 		Target    string   `json:"target"`
 		LUNs      []lun    `json:"luns"`
-		Attach    []string `json:"iscsiadm"`
+		Attach    []string `json:"linux"`
 	}{Target: s.target.Name, Attach: []string{}}
 	var text strings.Builder
 	for _, p := range s.portals {
-		ready.Listening, ready.Attach = append(ready.Listening, typed(p.Scheme, p.at)), append(ready.Attach, s.iscsiadm(p)...)
+		ready.Listening, ready.Attach = append(ready.Listening, address.Typed(p.Scheme, p.at)), append(ready.Attach, s.iscsiadm(p)...)
 	}
 	fmt.Fprintf(&text, "listening on %s\ntarget %s\n", strings.Join(ready.Listening, " and "), ready.Target)
 	for number, d := range s.target.Disks {
@@ -37,7 +37,7 @@ func (s *iserServer) announce(out io.Writer) error {
 		fmt.Fprintf(&text, "  LUN %d: %s, %s\n", number, oneLine(l.File), describeDisk(l.Size, l.BlockSize, l.ReadOnly))
 	}
 	if s.json {
-		return json.NewEncoder(out).Encode(ready)
+		return printSafeJSON(out, ready)
 	}
 	s.advise(&text)
 	_, err := io.WriteString(out, text.String())

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -38,7 +37,7 @@ func newISERCopyCommand() *cobra.Command {
 		case from.Portal == "" && to.Portal == "":
 			return usagef("one of FROM and TO must be a LUN, written SCHEME://HOST/IQN/LUN")
 		}
-		return flags.with(command, onRDMA(from) || onRDMA(to), func(initiator *iser.Initiator) error {
+		return flags.with(command, schemesOf(from.Portal, to.Portal), func(initiator *iser.Initiator) error {
 			return copyDisk(command, initiator, args[0], args[1], flags.json)
 		})
 	}
@@ -105,7 +104,7 @@ func copyDisk(command *cobra.Command, initiator *iser.Initiator, from, to string
 	case err != nil:
 		return fmt.Errorf("the copy stopped after %s of %s: %w", units.Rough(copied), units.Rough(source.size), err)
 	case asJSON:
-		return json.NewEncoder(report).Encode(map[string]any{"bytes": copied, "seconds": took.Seconds(), "bytes_per_sec": rate})
+		return printSafeJSON(report, map[string]any{"bytes": copied, "seconds": took.Seconds(), "bytes_per_sec": rate})
 	}
 	_, err = fmt.Fprintf(report, "copied %s in %v, %s/s\n", units.Rough(copied), roughly(took.Microseconds()), units.Rough(int64(rate)))
 	return err

@@ -23,7 +23,7 @@ type listedTarget struct {
 
 type listedLUN struct {
 	LUN       int    `json:"lun"`
-	Address   string `json:"address"`
+	Address   string `json:"addr"`
 	Disk      bool   `json:"disk"`
 	Size      int64  `json:"size"`
 	BlockSize int    `json:"block_size"`
@@ -46,7 +46,7 @@ func newISERListCommand() *cobra.Command {
 		if err != nil {
 			return usageError{err}
 		}
-		return flags.with(command, onRDMA(a), func(initiator *iser.Initiator) error {
+		return flags.with(command, schemesOf(a.Portal), func(initiator *iser.Initiator) error {
 			targets, err := listTargets(command.Context(), initiator, a)
 			if targets == nil {
 				return err
@@ -58,8 +58,6 @@ func newISERListCommand() *cobra.Command {
 	}
 	return command
 }
-
-func onRDMA(a iser.Address) bool { return a.Portal != "" && !strings.HasPrefix(a.Portal, "tcp://") }
 
 // listTargets goes on past a target that fails, and returns the first failure with the list.
 func listTargets(ctx context.Context, initiator *iser.Initiator, a iser.Address) (targets []listedTarget, failure error) {

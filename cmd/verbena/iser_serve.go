@@ -1,15 +1,12 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"net"
 	"net/netip"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -77,7 +74,11 @@ func (s *iserServer) run(command *cobra.Command, files []string) (err error) {
 	} else if s.chap, err = readCHAP(command, s.chapFile); err != nil {
 		return err
 	}
-	return s.device.withHost(command, true, func(host *verbena.Host) (err error) {
+	var schemes []string
+	for _, p := range s.portals {
+		schemes = append(schemes, p.Scheme)
+	}
+	return s.device.withHost(command, true, schemes, func(host *verbena.Host) (err error) {
 		for _, path := range files {
 			file, openErr := s.open(host.Logger, path)
 			if openErr != nil {
@@ -91,7 +92,9 @@ func (s *iserServer) run(command *cobra.Command, files []string) (err error) {
 		if err != nil {
 			return err
 		}
+		var listeners []func(context.Context) error
 		for _, p := range s.portals {
+			listeners = append(listeners, func(ctx context.Context) error { return p.serve(ctx, server) })
 			if err := p.listen(command.Context(), host); err != nil {
 				return err
 			}
@@ -101,7 +104,7 @@ func (s *iserServer) run(command *cobra.Command, files []string) (err error) {
 		if err := s.announce(command.OutOrStdout()); err != nil {
 			return err
 		}
-		return s.serve(command.Context(), server)
+		return serveAll(command.Context(), listeners)
 	})
 }
 
@@ -132,13 +135,13 @@ func (s *iserServer) check(command *cobra.Command) (err error) {
 		}
 		onTCP := func(a address.Address) bool { return a.Scheme == "tcp" || a.Scheme == "iwarp" }
 		for _, p := range s.portals {
-			if onTCP(a) && onTCP(p.Address) && a.Scheme != p.Scheme && a.Host == p.Host && a.Port == p.Port {
+			if onTCP(a) && onTCP(p.Address) && a.Scheme != p.Scheme && a.Host == p.Host && a.Port == p.Port && a.Port != 0 {
 				return usagef("%v and %v cannot share a port, since iWARP runs on TCP; give one of them another", p.Address, a)
 			}
 		}
 		s.portals = append(s.portals, &portal{Address: a})
 	}
-	return needRDMA(command, slices.ContainsFunc(s.portals, func(p *portal) bool { return p.Scheme != "tcp" }))
+	return nil
 }
 
 func (s *iserServer) admit(word string) error {
@@ -183,17 +186,11 @@ func (p *portal) listen(ctx context.Context, host *verbena.Host) error {
 	if err != nil {
 		return err
 	}
-	network := "tcp"
-	if p.at = netip.AddrPortFrom(ip, p.Port); ip.Is4() {
-		network = "tcp4" // or 0.0.0.0 would be every IPv6 address too
+	listener, at, err := listenTCP(netip.AddrPortFrom(ip, p.Port))
+	if err != nil {
+		return err
 	}
-	listener, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(p.at))
-	if errors.Is(err, syscall.EADDRINUSE) {
-		return fmt.Errorf("cannot listen on %v: the port is in use, and iwarp:// and tcp:// cannot share one; give another", p.Address)
-	} else if err != nil {
-		return fmt.Errorf("cannot listen on %v: %w; give an address of this machine", p.Address, errors.Unwrap(err))
-	}
-	p.close = listener.Close
+	p.at, p.close = at, listener.Close
 	p.serve = func(ctx context.Context, server *iser.Server) error { return server.ServeTCP(ctx, listener) }
 	return nil
 }
@@ -207,19 +204,4 @@ func (s *iserServer) warn(log *slog.Logger) {
 			log.Warn("listening beyond loopback: whoever can reach this address may use the disks; see --allow and --chap-file", "address", p.Address)
 		}
 	}
-}
-
-// serve ends when the context does, or when any listener fails.
-func (s *iserServer) serve(ctx context.Context, server *iser.Server) (err error) {
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	results := make(chan error)
-	for _, p := range s.portals {
-		go func() { results <- p.serve(ctx, server) }()
-	}
-	for range s.portals {
-		err = cmp.Or(err, <-results)
-		stop()
-	}
-	return err
 }

@@ -1,8 +1,12 @@
 package main
 
 import (
-	"encoding/json"
+	"context"
+	"errors"
 	"fmt"
+	"net"
+	"net/netip"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -20,8 +24,8 @@ func listen(command *cobra.Command, host *verbena.Host, at address.Address, asJS
 	if at.Scheme != "shm" && !listener.Addr().Addr().IsLoopback() {
 		host.Logger.Warn("listening beyond loopback: whoever can reach this address may connect, and nothing is encrypted")
 	}
-	if where := typed(at.Scheme, listener.Addr()); asJSON {
-		err = json.NewEncoder(command.OutOrStdout()).Encode(map[string]string{"listening": where})
+	if where := address.Typed(at.Scheme, listener.Addr()); asJSON {
+		err = printSafeJSON(command.OutOrStdout(), map[string][]string{"listening": {where}})
 	} else {
 		_, err = fmt.Fprintln(command.OutOrStdout(), "listening on", where)
 	}
@@ -32,4 +36,48 @@ func listen(command *cobra.Command, host *verbena.Host, at address.Address, asJS
 	return listener, nil
 }
 
-var typed, typedHost = address.Typed, address.TypedHost
+// listenTCP returns a listener and its address, which has the port that it was given in place of 0.
+func listenTCP(at netip.AddrPort) (net.Listener, netip.AddrPort, error) {
+	network := "tcp"
+	if at.Addr().Is4() {
+		network = "tcp4" // or 0.0.0.0 would be every IPv6 address too
+	} else if at.Addr().IsUnspecified() {
+		network = "tcp6"
+	}
+	l, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(at))
+	if err == nil {
+		return l, netip.AddrPortFrom(at.Addr(), l.Addr().(*net.TCPAddr).AddrPort().Port()), nil
+	}
+	remedy := "give an address of this host, as `ip address` lists them"
+	if errors.Is(err, syscall.EADDRINUSE) {
+		remedy = "stop what has the port, or give another port (iwarp:// and tcp:// cannot share one)"
+	} else if errors.Is(err, syscall.EACCES) {
+		remedy = "a port below 1024 needs root, so give a higher one"
+	}
+	return nil, at, fmt.Errorf("cannot listen on TCP %v: %w; %s", at, cause(err), remedy)
+}
+
+// serveAll ends when the context does, or when any of the listeners fails.
+func serveAll(ctx context.Context, listeners []func(context.Context) error) (err error) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	results := make(chan error)
+	for _, serve := range listeners {
+		go func() { results <- serve(ctx) }()
+	}
+	for range listeners {
+		if result := <-results; err == nil {
+			err = result
+		}
+		stop()
+	}
+	return err
+}
+
+// cause returns the errno inside an error, without the operation and the names that the caller says better.
+func cause(err error) error {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		return errno
+	}
+	return err
+}

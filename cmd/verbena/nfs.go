@@ -74,13 +74,20 @@ func addNFSClientFlags(command *cobra.Command, timeout time.Duration) *nfsClient
 type nfsDialer func(addr string) (client *remote.Client, rest string, err error)
 
 // with calls use, and then closes the clients that it made. They say on standard error when they are retrying.
-func (f *nfsClientFlags) with(command *cobra.Command, use func(nfsDialer, *slog.Logger) error) error {
+func (f *nfsClientFlags) with(command *cobra.Command, addresses []string, use func(nfsDialer, *slog.Logger) error) error {
 	if err := f.check(); err != nil {
 		return err
 	} else if f.replyTimeout == 0 {
 		return usagef("--reply-timeout cannot be 0")
 	}
-	return f.device.withHost(command, false, func(host *verbena.Host) error {
+	for _, text := range addresses {
+		if a, err := address.Parse(text); err != nil {
+			return usageError{err}
+		} else if err := needCardAddress(text, a); err != nil {
+			return err
+		}
+	}
+	return f.device.withHost(command, false, schemesOf(addresses...), func(host *verbena.Host) error {
 		config := remote.Config{
 			Host: host, MountPort: f.mountPort, Credits: f.credits, Inline: int(f.inline), IOSize: int(f.ioSize),
 			Timeout: time.Duration(f.timeout), ReplyTimeout: time.Duration(f.replyTimeout), Logger: host.Logger,
@@ -95,9 +102,6 @@ func (f *nfsClientFlags) with(command *cobra.Command, use func(nfsDialer, *slog.
 			}
 		}()
 		err := use(func(addr string) (*remote.Client, string, error) {
-			if _, err := address.Parse(addr); err != nil {
-				return nil, "", usageError{err}
-			}
 			c, rest, err := remote.Dial(command.Context(), addr, config)
 			if err == nil {
 				clients = append(clients, c)

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
 	"io/fs"
 	"log/slog"
@@ -71,7 +70,8 @@ func (c *nfsCopier) run(command *cobra.Command, args []string) error {
 	mask := syscall.Umask(0o022) // it can only be read by setting it
 	syscall.Umask(mask)
 	c.Umask = fs.FileMode(mask)
-	return c.client.with(command, func(dial nfsDialer, _ *slog.Logger) error {
+	addresses := slices.DeleteFunc(slices.Clone(args), func(arg string) bool { return !isNFSAddress(arg) })
+	return c.client.with(command, addresses, func(dial nfsDialer, _ *slog.Logger) error {
 		nodes := make([]transfer.Node, len(args))
 		for i, arg := range args {
 			if nodes[i] = transfer.Local(arg); arg == "-" {
@@ -110,7 +110,7 @@ func (c *nfsCopier) copy(command *cobra.Command, from []transfer.Node, to transf
 	mu.Lock()
 	defer mu.Unlock()
 	if failure == nil && c.json {
-		return json.NewEncoder(command.OutOrStdout()).Encode(map[string]any{
+		return printSafeJSON(command.OutOrStdout(), map[string]any{
 			"files": files, "bytes": bytes, "seconds": took.Seconds(), "bytes_per_sec": float64(bytes) / took.Seconds(),
 		})
 	}

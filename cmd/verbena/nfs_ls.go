@@ -34,7 +34,7 @@ func newNFSListCommand() *cobra.Command {
 	command.Flags().BoolVar(&asJSON, "json", false, "print a JSON object for each name")
 	client := addNFSClientFlags(command, time.Minute)
 	command.RunE = func(command *cobra.Command, args []string) error {
-		return client.with(command, func(dial nfsDialer, _ *slog.Logger) error {
+		return client.with(command, args, func(dial nfsDialer, _ *slog.Logger) error {
 			c, rest, err := dial(args[0])
 			if err != nil {
 				return err

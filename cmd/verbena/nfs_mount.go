@@ -14,7 +14,7 @@ import (
 )
 
 func newNFSMountCommand() *cobra.Command {
-	var readOnly bool
+	var readOnly, asJSON bool
 	command := &cobra.Command{
 		Use:   "mount ADDR DIR",
 		Short: "Mount a directory of a server, through FUSE",
@@ -24,13 +24,14 @@ func newNFSMountCommand() *cobra.Command {
 		Args:    cobra.ExactArgs(2),
 	}
 	command.Flags().BoolVar(&readOnly, "read-only", false, "refuse every change")
+	command.Flags().BoolVar(&asJSON, "json", false, "print one JSON object in place of the text")
 	client := addNFSClientFlags(command, 0)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		addr, dir := args[0], args[1]
 		hangups := make(chan os.Signal, 1)
 		signal.Notify(hangups, syscall.SIGHUP)
 		defer signal.Stop(hangups)
-		return client.with(command, func(dial nfsDialer, log *slog.Logger) error {
+		return client.with(command, args[:1], func(dial nfsDialer, log *slog.Logger) error {
 			if err := fusefs.CheckDir(dir); err != nil {
 				return err
 			}
@@ -46,7 +47,11 @@ func newNFSMountCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			fmt.Fprintf(command.OutOrStdout(), "mounted %s on %s\n", oneLine(addr), oneLine(dir))
+			if out := command.OutOrStdout(); asJSON {
+				_ = printSafeJSON(out, map[string]string{"mounted": addr, "dir": dir}) // the mount serves all the same
+			} else {
+				fmt.Fprintf(out, "mounted %s on %s\n", oneLine(addr), oneLine(dir))
+			}
 			for {
 				select {
 				case <-hangups:

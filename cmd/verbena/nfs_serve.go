@@ -1,9 +1,7 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -54,9 +52,9 @@ func newNFSServeCommand() *cobra.Command {
 		RunE:    s.run,
 	}
 	flags := command.Flags()
-	flags.StringArrayVarP(&s.listen, "listen", "l", nil, "an `address` to listen on; give it again for more")
+	flags.StringArrayVarP(&s.listen, "listen", "l", nil, "an `address` to listen on, on roce, iwarp, shm, nic or tcp; repeatable")
 	flags.Uint16Var(&s.mountPort, "mount-port", nfs3.MountPort, "the TCP `port` where Linux asks MOUNT, or 0 for a free one")
-	flags.StringArrayVar(&s.allow, "allow", nil, "admit only this `network` or address; give it again for more")
+	flags.StringArrayVar(&s.allow, "allow", nil, "admit only this `network` or address; repeatable")
 	flags.BoolVar(&s.config.ReadOnly, "read-only", false, "refuse every change")
 	flags.BoolVar(&s.config.NoRootSquash, "no-root-squash", false, "let a client's root be root, and not nobody")
 	flags.BoolVar(&s.json, "json", false, "print one JSON object in place of the text")
@@ -69,20 +67,21 @@ func (s *nfsServer) run(command *cobra.Command, args []string) (err error) {
 	if len(s.listen) == 0 {
 		s.listen = []string{"roce://127.0.0.1", "tcp://127.0.0.1"}
 	}
-	places := make([]address.Address, len(s.listen))
+	places, schemes := make([]address.Address, len(s.listen)), make([]string, len(s.listen))
 	for i := range places {
 		if places[i], err = addressArg(s.listen[i:i+1], 0); err != nil {
 			return err
 		} else if !address.HasPort(s.listen[i]) {
 			places[i].Port = remote.DefaultPort(places[i].Scheme)
 		}
+		schemes[i] = places[i].Scheme
 	}
 	if s.config.Allow, err = allow.Parse(s.allow...); err != nil {
 		return usagef("--allow: %w", err)
 	} else if err := s.check(); err != nil {
 		return err
 	}
-	return s.device.withHost(command, true, func(host *verbena.Host) error {
+	return s.device.withHost(command, true, schemes, func(host *verbena.Host) error {
 		c := &s.config
 		c.Credits, c.Inline, c.IOSize, c.GiveUp, c.Logger = s.credits, int(s.inline), int(s.ioSize), host.GiveUp, host.Logger
 		if s.server, err = nfs.NewServer(args[0], c); err != nil {
@@ -104,7 +103,11 @@ func (s *nfsServer) run(command *cobra.Command, args []string) (err error) {
 		} else if err := s.announce(command.OutOrStdout(), host); err != nil {
 			return err
 		}
-		return s.serve(command.Context())
+		var listeners []func(context.Context) error
+		for _, l := range s.listeners {
+			listeners = append(listeners, l.serve)
+		}
+		return serveAll(command.Context(), listeners)
 	})
 }
 
@@ -141,15 +144,10 @@ func (s *nfsServer) onTCP(at netip.AddrPort) *nfsListener {
 }
 
 func (s *nfsServer) openTCP(scheme string, at netip.AddrPort, serve func(context.Context, net.Listener) error) error {
-	network := "tcp6"
-	if at.Addr().Is4() {
-		network = "tcp4"
-	}
-	l, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(at))
+	l, at, err := listenTCP(at)
 	if err != nil {
-		return fmt.Errorf("cannot listen on TCP %v: %w; choose another port or address", at, errors.Unwrap(err))
+		return err
 	}
-	at = netip.AddrPortFrom(at.Addr(), l.Addr().(*net.TCPAddr).AddrPort().Port())
 	s.listeners = append(s.listeners, nfsListener{l, scheme, at, func(ctx context.Context) error { return serve(ctx, l) }})
 	return nil
 }
@@ -217,7 +215,7 @@ func (s *nfsServer) announce(out io.Writer, host *verbena.Host) error {
 		host.Logger.Warn("listening beyond loopback without --allow: whoever can reach this address may use the files, and nothing is encrypted")
 	}
 	if s.json {
-		return json.NewEncoder(out).Encode(map[string][]string{"listening": addresses, "linux": commands})
+		return printSafeJSON(out, map[string][]string{"listening": addresses, "linux": commands})
 	} else if len(commands) > 0 {
 		text += "Linux mounts it, as root, with:\n"
 	}
@@ -225,20 +223,5 @@ func (s *nfsServer) announce(out io.Writer, host *verbena.Host) error {
 		text += fmt.Sprintln(" ", command)
 	}
 	_, err := io.WriteString(out, text)
-	return err
-}
-
-// serve stops all the listeners if one fails.
-func (s *nfsServer) serve(ctx context.Context) (err error) {
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	results := make(chan error)
-	for _, l := range s.listeners {
-		go func() { results <- l.serve(ctx) }()
-	}
-	for range s.listeners {
-		err = cmp.Or(err, <-results)
-		stop()
-	}
 	return err
 }

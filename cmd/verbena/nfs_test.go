@@ -175,7 +175,7 @@ func TestF5e_StatusShowsWhatCallsWaitFor(t *testing.T) {
 	nfsCheck(t, err)
 	shows(client.Process.Pid, `(?s)RPC client of roce://.*2 of 2 credits in use, \d calls pending.*WRITE, XID 0x[0-9a-f]{8}, \S+ old, waits for the reply`)
 	shows(client.Process.Pid, `waits for a credit`)
-	hasPatterns(t, statusOfOnly(t, []int{client.Process.Pid}, "--json"), `"rpc":\[{"role":"client","address":"roce://.*"connections":\[{"peer":.*"credits":2,`+
+	hasPatterns(t, statusOfOnly(t, []int{client.Process.Pid}, "--json"), `"rpc":\[{"role":"client","addr":"roce://.*"connections":\[{"peer":.*"credits":2,`+
 		`"credits_in_use":2,"pending_count":\d,"pending":\[{"xid":\d+,"procedure":"WRITE","waits_for":.*"age_us":.*"procedures":\[{"name":"CREATE","calls":1,"errors":0,"total_us":\d+,"max_us":.*"disconnects":0`)
 	nfsCheck(t, cmp.Or(s.cmd.Process.Signal(syscall.SIGCONT), feed.Close(), client.Wait()))
 	shows(s.cmd.Process.Pid, `(?s)RPC server on roce://\S+, after 1 disconnect.*PROCEDURE +CALLS +ERRORS +MEAN +LONGEST.*WRITE +8 +0 `)

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -24,6 +23,7 @@ func init() { commands = append(commands, newPingCommand) }
 // pinger is one run of verbena ping.
 type pinger struct {
 	device            *deviceFlags
+	kind              deviceValue
 	listen, json      bool
 	count             int
 	size              sizeValue
@@ -32,7 +32,7 @@ type pinger struct {
 }
 
 func newPingCommand() *cobra.Command {
-	p := &pinger{size: 64}
+	p := &pinger{size: 64, kind: deviceValue{choices: []string{"roce", "iwarp", "shm", "nic"}}}
 	command := &cobra.Command{
 		Use:   "ping [ADDR]",
 		Short: "Check a connection with rping's protocol",
@@ -48,6 +48,7 @@ func newPingCommand() *cobra.Command {
 	flags.VarP(&p.size, "size", "s", "bytes in a round; a server given this refuses more")
 	flags.VarP(&p.interval, "interval", "i", "the pause between rounds; with --count 0 the default is 1s")
 	flags.Var(&p.timeout, "timeout", "the longest that a round may take; the default is 15s, or three times --give-up if more")
+	flags.Var(&p.kind, "device", "the `kind` of device: roce, iwarp, shm or nic (default: that of ADDR)")
 	flags.BoolVar(&p.json, "json", false, "print one JSON object in place of the text")
 	p.device = addDeviceFlags(command)
 	return command
@@ -55,13 +56,16 @@ func newPingCommand() *cobra.Command {
 
 func (p *pinger) run(command *cobra.Command, args []string) error {
 	addr, err := addressArg(args, rping.Port)
+	if err == nil {
+		err = p.kind.settle(&addr, args)
+	}
 	switch {
 	case err != nil:
 		return err
 	case addr.Scheme == "tcp":
 		return usagef("tcp:// is not RDMA; for RDMA over TCP use iwarp://")
 	case p.count < 0:
-		return usagef("--count cannot be negative")
+		return usagef("--count cannot be negative; 0 goes on until interrupted")
 	case p.size < 1 || p.size > rping.MaxSize:
 		return usagef("--size must be from 1 to %s", units.Size(rping.MaxSize))
 	}
@@ -70,7 +74,7 @@ func (p *pinger) run(command *cobra.Command, args []string) error {
 		p.interval = durationValue(time.Second)
 	}
 	p.timeout = cmp.Or(p.timeout, max(durationValue(15*time.Second), 3*p.device.giveUp))
-	return p.device.withHost(command, p.listen, func(host *verbena.Host) error {
+	return p.device.withHost(command, p.listen, []string{addr.Scheme}, func(host *verbena.Host) error {
 		switch {
 		case p.listen:
 			return p.serve(command, host, addr)
@@ -103,7 +107,7 @@ func (p *pinger) pingSelf(command *cobra.Command, host *verbena.Host, addr addre
 	flags := *p.device
 	flags.capture = ""
 	addr.Host = address.FreeLoopback().String()
-	return flags.withHost(command, false, func(serverHost *verbena.Host) error {
+	return flags.withHost(command, false, []string{addr.Scheme}, func(serverHost *verbena.Host) error {
 		listener, err := serverHost.Listen(command.Context(), addr.String())
 		if err != nil {
 			return err
@@ -127,13 +131,13 @@ func (p *pinger) ping(ctx context.Context, host *verbena.Host, addr address.Addr
 	}
 	conn := client.Conn()
 	defer func() { _ = conn.Close() }()
-	summary := pingSummary{Peer: typed(addr.Scheme, conn.RemoteAddr()), Size: int(p.size), MTU: conn.QP().Attr().MTU}
+	summary := pingSummary{Peer: address.Typed(addr.Scheme, conn.RemoteAddr()), Size: int(p.size), MTU: conn.QP().Attr().MTU}
 	err = p.print(nil, fmt.Sprintf("PING %s from %v: %d bytes a round, MTU %d", summary.Peer, conn.LocalAddr().Addr(), p.size, summary.MTU))
 	for err == nil && (p.count == 0 || summary.Rounds < p.count) {
 		var took time.Duration
 		if took, err = p.round(ctx, client, summary.Rounds+1); err == nil {
 			summary.add(took)
-			err = p.print(nil, fmt.Sprintf("%d bytes from %v: round=%d time=%.3f ms", p.size, typedHost(addr.Scheme, conn.RemoteAddr().Addr()), summary.Rounds, took.Seconds()*1e3))
+			err = p.print(nil, fmt.Sprintf("%d bytes from %v: round=%d time=%.3f ms", p.size, address.TypedHost(addr.Scheme, conn.RemoteAddr().Addr()), summary.Rounds, took.Seconds()*1e3))
 		}
 	}
 	if ctx.Err() != nil && errors.Is(err, context.Cause(ctx)) && summary.Rounds > 0 {
@@ -179,7 +183,7 @@ func (p *pinger) print(object any, text string) (err error) {
 	case !p.json:
 		_, err = fmt.Fprintln(p.out, text)
 	case object != nil:
-		err = json.NewEncoder(p.out).Encode(object)
+		err = printSafeJSON(p.out, object)
 	}
 	return err
 }

@@ -142,7 +142,7 @@ func TestPingServerOutlivesItsClients(t *testing.T) {
 func TestPingServerLimits(t *testing.T) {
 	t.Parallel()
 	host := pingHost()
-	server := startPing(t, `{"listening":"roce://`+host, "--listen", host, "--json", "--count=2", "--size=1k", "--log-level=warn")
+	server := startPing(t, `{"listening":["roce://`+host, "--listen", host, "--json", "--count=2", "--size=1k", "--log-level=warn")
 	runVerbena(t, "ping", host, "--size=1025").fails(t, exitFailure, "round 1", "1025 bytes")
 	pingSucceeds(t, host, "--size=1024", "--count=2")
 	if o := server.wait(); o.status != 0 || strings.Count(o.stderr, "\n") != 1 || !strings.Contains(o.stderr, "from 1 to 1024") {

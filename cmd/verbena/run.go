@@ -6,7 +6,6 @@ import (
 	"log/slog"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -21,12 +20,13 @@ func init() { commands = append(commands, newRunCommand) }
 
 type runFlags struct {
 	*deviceFlags
-	device, addr string
-	sockets      bool
+	device  deviceValue
+	addr    string
+	sockets bool
 }
 
 func newRunCommand() *cobra.Command {
-	var f runFlags
+	f := runFlags{device: deviceValue{"roce", []string{"roce", "iwarp", "shm"}}}
 	command := &cobra.Command{
 		Use:   "run [flags] -- PROGRAM [ARGUMENT...]",
 		Short: "Run an unmodified RDMA program, or a script of them, on a software device",
@@ -43,7 +43,7 @@ func newRunCommand() *cobra.Command {
 	f.logLevel.Level = slog.LevelWarn
 	flags := command.Flags()
 	flags.SetInterspersed(false) // what follows the program's name is the program's
-	flags.StringVar(&f.device, "device", "roce", "the `kind` of device: roce, iwarp or shm")
+	flags.Var(&f.device, "device", "the `kind` of device: roce, iwarp or shm")
 	flags.StringVar(&f.addr, "addr", "127.0.0.1", "the device's `IP` address, which a wildcard bind also means")
 	flags.BoolVar(&f.sockets, "sockets", false, "carry the program's TCP connections over rsockets, where the peer speaks that")
 	level := flags.Lookup("log-level")
@@ -54,6 +54,9 @@ func newRunCommand() *cobra.Command {
 func (f *runFlags) run(command *cobra.Command, args []string) (err error) {
 	if len(args) == 0 {
 		return usagef("name a program to run, as in: verbena run -- ibv_devinfo")
+	}
+	if err := strayFlag(command, args); err != nil {
+		return err
 	}
 	settings, err := f.settings(command)
 	if err != nil {
@@ -110,15 +113,27 @@ func (f *runFlags) run(command *cobra.Command, args []string) (err error) {
 	return err
 }
 
+// strayFlag refuses one of run's own flags after the program's name, where it would silently go to the program and
+// leave a test without its faults. After -- nothing is in doubt.
+func strayFlag(command *cobra.Command, args []string) error {
+	if command.ArgsLenAtDash() >= 0 {
+		return nil
+	}
+	for _, arg := range args[1:] {
+		flag, _, _ := strings.Cut(arg, "=")
+		if name, long := strings.CutPrefix(flag, "--"); long && name != "help" && command.Flags().Lookup(name) != nil {
+			return usagef("%s comes after the program's name; put it before if it is for verbena, or else put -- before the program", flag)
+		}
+	}
+	return nil
+}
+
 // settings checks the flags. What would fail in every program fails here, once.
 func (f *runFlags) settings(command *cobra.Command) (s launch.Settings, err error) {
 	s = launch.Settings{
-		Device: strings.ToLower(strings.TrimSuffix(strings.TrimSpace(f.device), "://")), GiveUp: time.Duration(f.giveUp),
+		Device: f.device.kind, GiveUp: time.Duration(f.giveUp),
 		SocketBuffer: int(f.socketBuffer), NoOffload: f.noOffload, LogLevel: f.logLevel.Level, Capture: f.capture,
 		Faults: f.faults.rules, Seed: f.faults.seed.seed, Sockets: f.sockets,
-	}
-	if !slices.Contains([]string{"roce", "iwarp", "shm"}, s.Device) {
-		return s, usagef("--device is roce, iwarp or shm, not %q; a program that is to use a card needs no `verbena run`", f.device)
 	}
 	a, err := address.Parse(f.addr)
 	if err != nil || a.Port != 0 || a.Path != "" || strings.Contains(f.addr, "://") {

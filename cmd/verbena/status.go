@@ -3,13 +3,9 @@ package main
 import (
 	"bufio"
 	"context"
-	"encoding/json"
 	"fmt"
-	"io"
 	"slices"
 	"strconv"
-	"unicode"
-	"unicode/utf16"
 
 	"github.com/spf13/cobra"
 
@@ -69,24 +65,4 @@ func queryProcesses(ctx context.Context, args []string) (processes []status.Proc
 			"`verbena status` lists those that can be seen", pid)
 	}
 	return processes, context.Cause(ctx)
-}
-
-// printSafeJSON escapes all that a terminal might act on, which is more than JSON asks for.
-func printSafeJSON(out io.Writer, object any) error {
-	encoded, err := json.Marshal(object)
-	if err != nil {
-		return err
-	}
-	var safe []byte
-	for _, r := range string(encoded) {
-		if unicode.IsPrint(r) {
-			safe = append(safe, string(r)...)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			safe = fmt.Appendf(safe, `\u%04x`, unit)
-		}
-	}
-	_, err = out.Write(append(safe, '\n'))
-	return err
 }

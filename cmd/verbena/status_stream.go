@@ -7,6 +7,7 @@ import (
 	"slices"
 	"text/tabwriter"
 
+	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/internal/status"
 )
 
@@ -25,7 +26,7 @@ func printStreams(out io.Writer, list []status.Stream, all bool) {
 	fmt.Fprintln(table, "    PORT\tPEER\tSTATE\tUNREAD\tUNSENT\tROOM\tCREDITS")
 	for _, s := range shown {
 		fmt.Fprintf(table, "    %d\t%s\t%s\t%d\t%d\t%d\t%d\n",
-			s.Local.Port(), oneLine(typed(s.Kind, s.Peer)), oneLine(s.State), s.Unread, s.Unsent, s.Room, s.Credits)
+			s.Local.Port(), oneLine(address.Typed(s.Kind, s.Peer)), oneLine(s.State), s.Unread, s.Unsent, s.Room, s.Credits)
 	}
 	_ = table.Flush() // out keeps the error
 	if len(shown) < len(list) {

@@ -1,7 +1,10 @@
 package main
 
 import (
+	"cmp"
+	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"time"
 
@@ -53,17 +56,65 @@ func (l *levelValue) Set(text string) error {
 	return nil
 }
 
+// deviceValue is a flag that takes a kind of device, written as a word or as a scheme.
+type deviceValue struct {
+	kind    string
+	choices []string
+}
+
+func (d *deviceValue) Type() string   { return "kind" }
+func (d *deviceValue) String() string { return d.kind }
+
+func (d *deviceValue) Set(text string) error {
+	d.kind = strings.ToLower(strings.TrimSuffix(strings.TrimSpace(text), "://"))
+	if slices.Contains(d.choices, d.kind) {
+		return nil
+	} else if d.kind == "nic" {
+		return fmt.Errorf("choose from %s; a program that is to use a card needs no `verbena run`", either(d.choices))
+	}
+	return fmt.Errorf("there is no device of that kind here; choose from %s", either(d.choices))
+}
+
+// settle gives --device, or else the scheme of the command's optional ADDR, to both.
+func (d *deviceValue) settle(a *address.Address, args []string) error {
+	d.kind = cmp.Or(d.kind, a.Scheme)
+	if len(args) > 0 && strings.Contains(args[0], "://") && d.kind != a.Scheme {
+		return usagef("--device says %s, but the address says %s; leave one out", d.kind, a.Scheme)
+	}
+	a.Scheme = d.kind
+	return needCardAddress(strings.Join(args, ""), *a)
+}
+
+// needCardAddress refuses an address on a card that has no host, for which loopback would be assumed.
+func needCardAddress(typed string, a address.Address) error {
+	if a.Scheme == "nic" && !strings.Contains(typed, a.Host) && a.Host == "127.0.0.1" {
+		return usagef("a card has no loopback address; give nic://IP with the address of the server's card, which `ip address` lists there")
+	}
+	return nil
+}
+
+// either joins words as "a, b or c".
+func either(words []string) string {
+	last := len(words) - 1
+	if last < 1 {
+		return strings.Join(words, "")
+	}
+	return strings.Join(words[:last], ", ") + " or " + words[last]
+}
+
 // addressArg reads a command's optional ADDR, which defaults to loopback and to the command's own port.
+// A port that is written as 0 stays so, and a server then takes a free one.
 func addressArg(args []string, port uint16) (address.Address, error) {
-	a, err := address.Parse(strings.Join(args, " "))
+	text := strings.Join(args, " ")
+	a, err := address.Parse(text)
 	if err != nil {
 		return a, usageError{err}
 	}
 	if a.Path != "" && a.Path != "/" {
-		return a, usagef("the address has the path %q, and this command takes none", a.Path)
+		return a, usagef("the address has the path %q, and this command takes none; leave it out", a.Path)
 	}
-	if a.Port == 0 {
+	if !address.HasPort(text) {
 		a.Port = port
 	}
-	return a, nil
+	return a, needCardAddress(text, a)
 }

@@ -2,8 +2,8 @@ package status
 
 // RPC is an NFS client, or one listener of a server.
 type RPC struct {
-	Role         string          `json:"role"`    // "client" or "server"
-	Address      string          `json:"address"` // the server's
+	Role         string          `json:"role"` // "client" or "server"
+	Address      string          `json:"addr"` // the server's
 	Connections  []RPCConnection `json:"connections"`
 	Procedures   []Procedure     `json:"procedures"`
 	Disconnects  uint64          `json:"disconnects"`
