@@ -71,7 +71,7 @@ func conform(t *testing.T, tests ...string) {
 
 func TestNICConformance(t *testing.T) {
 	conform(t, "Conformance", "Card", "F1c", "F1d_Leaked", "F2c", "F2d", "F2e", "R4", "R5", "R11", "PSNWrap",
-		"NoAllocation", "WaitingForCompletions", "LastByte")
+		"NoAllocation", "WaitingForCompletions", "LastByte", "UnsignalledMemory")
 }
 
 func TestNICPingsRping(t *testing.T) {

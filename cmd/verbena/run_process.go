@@ -60,6 +60,8 @@ func supervise(path string, args, environ []string) (ending, error) {
 	attr := &os.ProcAttr{
 		Env: environ, Files: []*os.File{os.Stdin, os.Stdout, os.Stderr}, Sys: &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL},
 	}
+	group := newWitness()
+	defer group.close()
 	process, err := os.StartProcess(path, args, attr)
 	if errors.Is(err, unix.ENOEXEC) { // a script without a #! line
 		process, err = os.StartProcess("/bin/sh", append([]string{"sh", path}, args[1:]...), attr)
@@ -69,35 +71,24 @@ func supervise(path string, args, environ []string) (ending, error) {
 	}
 	go func() {
 		for sig := range signals {
-			if !fromKeyboard(sig) {
+			// The program has had the terminal's signals too, unless it has left the group.
+			typed := group.sawOne() && (sig == unix.SIGINT || sig == unix.SIGQUIT)
+			if its, _ := unix.Getpgid(process.Pid); !typed || its != unix.Getpgrp() {
 				_ = process.Signal(sig) // it may have just ended
 			}
 		}
 	}()
-	return reap(process.Pid)
-}
-
-// fromKeyboard reports whether a signal is likely to be the terminal's, which the program has had too.
-func fromKeyboard(sig os.Signal) bool {
-	if sig != unix.SIGINT && sig != unix.SIGQUIT {
-		return false
-	}
-	terminal, err := os.Open("/dev/tty")
-	if err != nil {
-		return false
-	}
-	defer func() { _ = terminal.Close() }()
-	foreground, err := unix.IoctlGetInt(int(terminal.Fd()), unix.TIOCGPGRP)
-	return err == nil && foreground == unix.Getpgrp() && foreground == os.Getpid()
+	return reap(process.Pid, group)
 }
 
 // reap collects the program, and the orphans that end before it.
-func reap(program int) (end ending, err error) {
+func reap(program int, group *witness) (end ending, err error) {
 	for flags := 0; ; {
 		var status syscall.WaitStatus
 		switch pid, err := syscall.Wait4(-1, &status, flags, nil); {
 		case pid == program:
 			end.status, flags = status, syscall.WNOHANG
+			group.close()
 		case pid > 0 || errors.Is(err, unix.EINTR):
 		case flags == 0:
 			return end, fmt.Errorf("cannot wait for the program: %w", err)

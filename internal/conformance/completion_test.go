@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -210,3 +211,20 @@ func TestR5_ResizeKeepsCompletionsInOrder(t *testing.T) {
 }
 
 func TestR5_OverrunIsNeverSilent(t *testing.T) { onEveryFabric(t, overrunCQ) }
+
+func TestALaterCompletionFreesUnsignalledMemory(t *testing.T) {
+	onEveryFabric(t, func(r *rig) {
+		a, b := r.pair()
+		local, far := a.buffer(256<<10), b.buffer(256<<10)
+		for range 5 {
+			want, wr := bytes.Clone(r.fill(local.bytes)), write(local, far.remote())
+			wr.Unsignaled = true
+			b.receive(0)
+			a.post(wr)
+			a.do(verbs.SendWR{})
+			clear(local.bytes)
+			b.received(0)
+			r.same("what was written", far.bytes, want)
+		}
+	})
+}

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/verbena-rdma/verbena/internal/explain"
 	. "github.com/verbena-rdma/verbena/internal/explain/explaintest"
 	"github.com/verbena-rdma/verbena/internal/explain/report"
 )
@@ -105,5 +106,25 @@ func TestAMissingPacketIsNotALostOne(t *testing.T) {
 		if Want(t, r, report.Info, "capture-gap", "The capture lacks"); len(Verdicts(r)) > 0 {
 			t.Errorf("%s: %s", name, Text(r))
 		}
+	}
+}
+
+func TestRoCEv1IsNamed(t *testing.T) {
+	r := Explain(t, load(t, "roce-wrong-rkey").AsRoCEv1().Pcap())
+	if Want(t, r, report.Error, "remote-access", "key 0x548c", "192.0.2.2"); r.Connections[0].Transport != "roce-v1" {
+		t.Errorf("got %+v", r.Connections)
+	}
+}
+
+func TestBzip2(t *testing.T) {
+	file := must(os.ReadFile("testdata/roce-wrong-rkey.pcap.bz2"))
+	if got, want := Read(t, file), load(t, "roce-wrong-rkey"); !bytes.Equal(got.Pcap(), want.Pcap()) {
+		t.Errorf("it has %d frames, which are not the %d of the original", len(got.Frames), len(want.Frames))
+	}
+	if r := Explain(t, file); r.Capture.Format != "pcap in bzip2" {
+		t.Errorf("got %+v", r.Capture)
+	}
+	if _, err := explain.Analyze(t.Context(), bytes.NewReader(file[:len(file)/2]), "cut"); err == nil {
+		t.Error("half of its only block gives a report")
 	}
 }

@@ -6,14 +6,17 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/verbena-rdma/verbena"
 	"github.com/verbena-rdma/verbena/cm"
 	"github.com/verbena-rdma/verbena/fault"
+	"github.com/verbena-rdma/verbena/internal/address"
 	. "github.com/verbena-rdma/verbena/internal/explain/explaintest"
 	"github.com/verbena-rdma/verbena/internal/explain/report"
+	"github.com/verbena-rdma/verbena/internal/wire/inet"
 	"github.com/verbena-rdma/verbena/internal/wire/nfs3"
 	"github.com/verbena-rdma/verbena/internal/wire/oncrpc"
 	"github.com/verbena-rdma/verbena/internal/wire/xdr"
@@ -253,4 +256,20 @@ func TestF4c_AnAbandonedNFSReadIsNamed(t *testing.T) {
 		check(near.Close()) // its last word is then in the capture
 		Want(t, Explain(t, recorder.Capture().Pcap()), report.Error, kind, "a WRITE of 16,384 bytes", "by NFS READ 0x5c1e", "revoked the key early")
 	}
+}
+
+func TestARefusedDialShowsNoHandshake(t *testing.T) {
+	var recorder Recorder
+	host, nobody := &verbena.Host{Capture: recorder.Record, GiveUp: time.Minute}, "iwarp://"+address.FreeLoopback().String()+":7"
+	_, err := host.Dial(t.Context(), nobody, nil)
+	check(host.Close())
+	c := recorder.Capture()
+	if !errors.Is(err, syscall.ECONNREFUSED) || len(c.Frames) != 2 {
+		t.Fatalf("want a SYN and a reset, got %d frames and %v", len(c.Frames), err)
+	}
+	const flagsAt = 14 + inet.IPv4Size + 13
+	if flags := [2]byte{c.Frames[0].Data[flagsAt], c.Frames[1].Data[flagsAt]}; flags != [2]byte{inet.SYN, inet.RST | inet.ACK} {
+		t.Errorf("the flags are %#x", flags)
+	}
+	Want(t, Explain(t, c.Pcap()), report.Error, "connect-rejected", "TCP reset")
 }

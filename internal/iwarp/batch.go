@@ -108,6 +108,7 @@ func (c *conn) sendStart(start *mpa.Start) {
 	b.own, c.spoke = start.Append(b.own), true
 	c.record(outward, inet.PSH, b.own)
 	c.flush()
+	c.recordDialed()
 }
 
 // flush writes the batch. What the socket has no room for is copied, so the program's memory is free either way.
@@ -162,6 +163,7 @@ func (c *conn) drain() bool {
 			c.unsent, c.unsentFrom = c.unsent[:0], 0
 			c.block(false)
 		}
+		c.recordDialed()
 	}
 	return len(c.unsent) == 0 && c.broken == 0
 }

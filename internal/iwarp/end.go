@@ -139,6 +139,7 @@ func (c *conn) lost(err error, partial []byte) {
 	if c.broken != 0 && c.broken != unix.EPIPE { // the send took the socket's error
 		err = c.broken
 	}
+	c.recordFailedDial(err)
 	c.record(inward, inet.PSH, partial)
 	if errors.Is(err, io.EOF) {
 		c.record(inward, inet.FIN, nil)

@@ -12,6 +12,9 @@ import (
 	"github.com/verbena-rdma/verbena/internal/nic/lib"
 )
 
+// siwLendsFrom is the smallest size of a page.
+const siwLendsFrom = 4096
+
 // record is a request that has not completed. The card knows it by its position in its queue.
 type record struct {
 	id       uint64
@@ -142,7 +145,9 @@ func (qp *QP) record(wr *driver.SendWR, length uint64) *record {
 	*r = record{
 		id: wr.ID, op: wr.Op, signaled: wr.Signaled, posted: qp.state == driver.StateRTS, length: uint32(length), list: r.list[:0],
 	}
-	r.owed = wr.Signaled || wr.Op == driver.OpRead && qp.dev.vendor == vendorSiw // see completeSend
+	// For siw's READs, see completeSend. It also lends TCP the pages of a long request that is not signalled, and TCP
+	// may read them after a later request has completed.
+	r.owed = wr.Signaled || qp.dev.vendor == vendorSiw && (wr.Op == driver.OpRead || length >= siwLendsFrom)
 	if wr.Op == driver.OpSendInvalidate || wr.Op == driver.OpLocalInvalidate {
 		if r.key = wr.Imm; wr.Op == driver.OpLocalInvalidate {
 			r.doubt = qp.pd.checkInvalidate(r.key)

@@ -39,6 +39,8 @@ func (c Capture) whole() map[string][]byte {
 		"cooked, version 2":       cooked2(2).Pcap(),
 		"raw IP":                  c.relink(101, func(f []byte) []byte { return f[14:] }).Pcap(),
 		"VXLAN":                   c.relink(Ethernet, inVXLAN).Pcap(),
+		"Geneve":                  c.relink(Ethernet, inGeneve).Pcap(),
+		"MPLS":                    c.relink(Ethernet, inMPLS).Pcap(),
 		"ERSPAN":                  c.relink(Ethernet, inERSPAN).Pcap(),
 		"IPv6":                    c.relink(Ethernet, overIPv6).Pcap(),
 		"two interfaces":          c.beside(c, 1, 30*time.Microsecond).Pcapng(le),
@@ -54,7 +56,7 @@ func (c Capture) whole() map[string][]byte {
 		forms["twice on one interface"] = c.beside(c, 0, time.Microsecond).Pcap()
 	}
 	if native := c.native(); len(native.Frames) > 0 {
-		forms["InfiniBand in ERF"] = native.Pcap()
+		forms["InfiniBand in ERF"], forms["InfiniBand in Ethernet (RoCE v1)"] = native.Pcap(), c.AsRoCEv1().Pcap()
 		for _, f := range native.Frames {
 			stamp := uint64(f.Time/time.Second)<<32 + uint64(f.Time%time.Second)<<32/uint64(time.Second)
 			forms["InfiniBand, bare ERF"] = append(le.AppendUint64(forms["InfiniBand, bare ERF"], stamp), f.Data[8:]...)

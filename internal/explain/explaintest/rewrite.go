@@ -48,6 +48,35 @@ func inVXLAN(frame []byte) []byte {
 	return d.AppendFrame(nil, slices.Concat([]byte{8, 0, 0, 0, 0, 0, 42, 0}, frame))
 }
 
+// inGeneve adds one option of eight bytes.
+func inGeneve(frame []byte) []byte {
+	header := []byte{2, 0, 0x65, 0x58, 0, 0, 42, 0, 0xff, 0, 1, 1, 1, 2, 3, 4}
+	d := inet.Datagram{Src: tunnelFrom, Dst: netip.AddrPortFrom(tunnelTo.Addr(), 6081), Length: len(header) + len(frame), HopLimit: 64}
+	return d.AppendFrame(nil, slices.Concat(header, frame))
+}
+
+// inMPLS puts two labels before an IP packet.
+func inMPLS(frame []byte) []byte {
+	if kind := be.Uint16(frame[12:]); kind != 0x0800 && kind != 0x86dd {
+		return frame
+	}
+	return slices.Concat(frame[:12], []byte{0x88, 0x47, 0, 0x10, 0, 64, 0, 0x20, 1, 64}, frame[14:])
+}
+
+// AsRoCEv1 returns the RoCE packets with a GRH in place of IP and UDP.
+func (c Capture) AsRoCEv1() Capture {
+	return c.relink(Ethernet, func(frame []byte) []byte {
+		p := open(frame)
+		if !isRoCE(p) {
+			return nil
+		}
+		const nextIsBTH = 0x1b
+		src, dst := p.Src.IP.As16(), p.Dst.IP.As16()
+		route := append(be.AppendUint16([]byte{0x89, 0x15, 0x60, 0, 0, 0}, uint16(len(p.Data))), nextIsBTH, 1)
+		return slices.Concat(frame[:12], route, src[:], dst[:], p.Data)
+	})
+}
+
 // inERSPAN relies on GRE's header, with a sequence number, being as long as UDP's.
 func inERSPAN(frame []byte) []byte {
 	const protocolAt, greAt = 23, 34

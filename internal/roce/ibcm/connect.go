@@ -130,6 +130,7 @@ func (id *ID) connected(event driver.CMEvent) {
 	if id.wasConnected = true; id.qp != nil {
 		id.qp.OnTraffic = nil
 	}
+	id.checkLater()
 	event.Type, event.InitiatorDepth, event.ResponderResources = id.own.Type, id.attr.InitiatorDepth, id.attr.ResponderResources
 	id.m.Device.Log(slog.LevelDebug, "connected", "local", id.local, "peer", id.remote, "mtu", id.attr.MTU)
 	if event.Kind != 0 {

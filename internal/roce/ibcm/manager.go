@@ -148,6 +148,7 @@ func (m *Manager) Receive(from netip.Addr, msg *mad.Message) {
 		id.onLookupReply(msg)
 	case mad.RTU:
 		id.establish()
+		id.checkLater()
 	case mad.MRA:
 		id.onMRA(msg)
 	case mad.REJ:

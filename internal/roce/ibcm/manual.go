@@ -66,6 +66,7 @@ func (id *ID) onManualFailure(cause error) {
 		id.leave(cause)
 	} else if id.qp != nil {
 		id.qp.OnTraffic, id.qp = nil, nil
+		id.checkLater()
 	}
 }
 

@@ -56,7 +56,9 @@ func (id *ID) answered() {
 // onMRA gives the peer the time that it asks for, as long as it lives. It shows that by answering each repeat with
 // another MRA.
 func (id *ID) onMRA(mra *mad.Message) {
-	if id.state == requestSent || id.state == replySent {
+	if isCheck(mra) {
+		id.onCheck(mra)
+	} else if id.state == requestSent || id.state == replySent {
 		id.heardAt, id.unheeded, id.troubles = id.m.Now(), 0, 0
 		id.extension = cmp.Or(id.extension, min(ib.Timeout(uint8(mra.ServiceTimeout)), maxServiceTime))
 	}
@@ -75,6 +77,12 @@ func (id *ID) expire(now timer.Time) {
 		id.report(driver.CMEvent{Kind: driver.CMUnreachable, Err: cause})
 	case replyReceived:
 		id.leave(driver.ErrUnreachable.Errorf("the program did not take the peer's reply within %v", acceptTime))
+	case established:
+		if id.asked == nil {
+			id.check()
+		} else {
+			id.timedOut(now)
+		}
 	default:
 		id.timedOut(now)
 	}
@@ -94,6 +102,8 @@ func (id *ID) timedOut(now timer.Time) {
 		return
 	case id.extension > 0:
 		why = errors.New("it asked for more time, and then fell silent")
+	case id.state == established:
+		why = errors.New("its process is gone or stopped; to wait longer, raise the give-up time")
 	default:
 		why = errors.New("check that the peer is up and has RoCE v2, and that the path passes UDP port 4791 without NAT")
 	}
