@@ -50,6 +50,7 @@ func newConn(id *ID, s *segment, end int) *conn {
 	c.current = c.qp.Sends.Head()
 	c.timer.Fire, c.stallTimer.Fire = c.look, c.stallOver
 	c.rest(c.d.time())
+	c.qp.SetExpress(c)
 	return c
 }
 
@@ -143,7 +144,7 @@ func (c *conn) drain() {
 	c.takeResponses(2 * bulkSize)
 	// A request carries an acknowledgement too. The request itself is dropped: its sender has flushed it.
 	if p := new(piece); !c.closed && c.requestsIn.ready() && c.requestsIn.read(p) {
-		c.acknowledgedBy(p)
+		c.acknowledgedUpTo(p.taken)
 	}
 }
 
@@ -153,6 +154,7 @@ func (c *conn) stop() {
 		return
 	}
 	c.closed = true
+	c.qp.SetExpress(nil)
 	racesync.Order()
 	c.mine.requests.Store(c.requestsIn.next)
 	c.d.timers.Remove(&c.timer)

@@ -210,7 +210,10 @@ func (ep *endpoint) Changed(driver.State) {
 // Posted implements soft.Transport.
 func (ep *endpoint) Posted() {
 	c := ep.conn
-	if c.transmit(); c.closed {
+	if c.current != ep.qp.Sends.Tail() {
+		c.transmit()
+	}
+	if c.closed {
 		return
 	}
 	if !c.ticking {

@@ -2,6 +2,7 @@ package shm
 
 import (
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/verbena-rdma/verbena/internal/cpu"
 	"github.com/verbena-rdma/verbena/internal/driver"
@@ -16,6 +17,8 @@ const (
 	inlineSize = 88
 	// maxPiece lets the reader copy one piece out while the writer copies the next in.
 	maxPiece = 32 << 10
+	// The writer takes a free slot from the reader's cache so many messages before it needs it.
+	claimAhead = 3
 )
 
 // request is what a message asks for. Each of its pieces repeats it, and those of a response have none.
@@ -63,12 +66,14 @@ func newWriter(slots []slot, bulk *[bulkSize]byte, memory []byte) writer {
 
 func (w *writer) empty() bool { return w.freed == w.next }
 
+func (w *writer) full() bool { return w.next-w.freed == uint64(len(w.slots)) }
+
 func roundUp(size uint32) uint32 { return (size + lineSize - 1) &^ (lineSize - 1) }
 
 // reserve returns the room for the next piece of a message that has so many bytes left, or false if the lane is full.
 func (w *writer) reserve(left uint32) ([]byte, bool) {
 	switch {
-	case w.next-w.freed == uint64(len(w.slots)):
+	case w.full():
 		return nil, false
 	case left <= inlineSize:
 		return w.slot().inline[inlineSize-left:], true
@@ -94,6 +99,9 @@ func (w *writer) commit(size int, taken uint64) {
 	cpu.Release(&s.stamp, stamp(w.next))
 	cpu.Fence() // before the caller looks whether to ring
 	w.next++
+	if ahead := w.next + claimAhead; ahead-w.freed < uint64(len(w.slots)) {
+		cpu.Claim((*[slotSize]byte)(unsafe.Pointer(&w.slots[w.index(ahead)])))
+	}
 }
 
 // free notes how many slots the reader says that it has taken, and reports whether that can be true.

@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/verbena-rdma/verbena/internal/cpu"
 	"github.com/verbena-rdma/verbena/internal/timer"
 )
 
@@ -44,18 +45,24 @@ func (d *Device) Step(patient bool) bool {
 	case d.closed:
 	case chores:
 		worked = d.doChores(patient && !asleep, asleep)
-	case d.attention.Load() || d.hasNews(patient):
+	case d.attention.Load():
 		d.Lock()
 		worked = d.pass(patient, false, false)
 		d.Unlock()
+	default:
+		if c := d.news(patient); c != nil {
+			d.Lock()
+			worked = patient && !d.restless && d.hurry(c) || d.pass(patient, false, false)
+			d.Unlock()
+		}
 	}
 	d.polling.Unlock()
 	return worked
 }
 
-// hasNews looks at each hot connection. For a caller that will only come back, it looks at a few several times, since
+// news returns a hot connection that has some. For a caller that will only come back, it looks at a few several times, since
 // news is then seen without the way there and back.
-func (d *Device) hasNews(patient bool) bool {
+func (d *Device) news(patient bool) *conn {
 	const leastLooks = 16
 	hot, rounds := &d.hot, 1
 	if patient && hot.Len() > 0 {
@@ -63,12 +70,13 @@ func (d *Device) hasNews(patient bool) bool {
 	}
 	for range rounds {
 		for i := hot.Head(); i < hot.Tail(); i++ {
-			if (*hot.At(i)).hasNews() {
-				return true
+			if c := *hot.At(i); c.hasNews() {
+				return c
 			}
 		}
+		cpu.Pause()
 	}
-	return false
+	return nil
 }
 
 func (d *Device) choresAreDue() bool {

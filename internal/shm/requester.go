@@ -80,16 +80,20 @@ func (c *conn) send(w *soft.SendRequest) bool {
 		case !c.passes(driver.LocalProtectionError, c.qp.Gather(data, w, c.sent)):
 			return false
 		}
-		// Behind other requests, the acknowledgement that this one carries might wait for a receive.
-		if c.requestsOut.empty() {
-			c.requestsIn.told = c.requestsIn.next
-		}
-		c.requestsOut.slot().describe(w)
-		c.commit(&c.requestsOut, len(data))
+		c.commitRequest(w, len(data))
 		if c.sent += uint32(len(data)); c.sent == size {
 			return true
 		}
 	}
+}
+
+func (c *conn) commitRequest(w *soft.SendRequest, size int) {
+	// Behind other requests, the acknowledgement that this one carries might wait for a receive.
+	if c.requestsOut.empty() {
+		c.requestsIn.told = c.requestsIn.next
+	}
+	c.requestsOut.slot().describe(w)
+	c.commit(&c.requestsOut, size)
 }
 
 func (r *request) describe(w *soft.SendRequest) {
@@ -106,10 +110,10 @@ func (c *conn) commit(lane *writer, size int) {
 	c.d.moved += size
 }
 
-// acknowledgedBy takes the acknowledgement in a piece, which may be older than the last.
-func (c *conn) acknowledgedBy(p *piece) {
+// acknowledgedUpTo takes the acknowledgement in a piece, which may be older than the last.
+func (c *conn) acknowledgedUpTo(taken uint32) {
 	freed := c.requestsOut.freed
-	if ahead := int32(p.taken - uint32(freed)); ahead > 0 {
+	if ahead := int32(taken - uint32(freed)); ahead > 0 {
 		c.acknowledged(freed + uint64(ahead))
 	}
 }
@@ -146,9 +150,9 @@ func (c *conn) takeResponses(most int) {
 		var p piece
 		if !in.read(&p) {
 			c.garbled("a response lies outside its ring")
-		} else if c.acknowledgedBy(&p); !c.closed && c.placeResponse(p.data) {
+		} else if c.acknowledgedUpTo(p.taken); !c.closed && c.placeResponse(p.data) {
 			in.next++
-			c.took(&p)
+			c.took(len(p.data))
 			c.answers++
 			if len(p.data) > inlineSize {
 				c.tell(&c.mine.responses, in)
@@ -165,10 +169,10 @@ func (c *conn) takeResponses(most int) {
 	c.more = c.more || in.ready()
 }
 
-func (c *conn) took(p *piece) {
+func (c *conn) took(size int) {
 	c.progress++
 	c.d.Tally.PacketsReceived++
-	c.d.moved += len(p.data)
+	c.d.moved += size
 }
 
 // placeResponse reports whether the QP has survived a piece of the oldest fetch.

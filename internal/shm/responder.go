@@ -31,16 +31,19 @@ func (c *conn) takeRequests() {
 		if c.closed || !in.ready() {
 			return
 		}
+		if c.takeExpress() {
+			continue
+		}
 		var p piece
 		if !in.read(&p) {
 			c.garbled("a request lies outside its ring")
 			return
 		}
-		if c.acknowledgedBy(&p); c.closed || !c.execute(&p) {
+		if c.acknowledgedUpTo(p.taken); c.closed || !c.execute(&p) {
 			return
 		}
 		in.next++
-		c.took(&p)
+		c.took(len(p.data))
 		if len(p.data) > inlineSize && in.ready() || len(p.data) >= maxPiece/2 {
 			c.tellRequests()
 		}

@@ -126,10 +126,15 @@ func (cq *CQ) push(qp *QP, c *driver.Completion, queue *ledger, frees int32) {
 	e.set(c)
 	e.ledger, e.frees = queue, frees
 	cpu.Release(&cq.tail, tail+1)
-	armed := cq.armed.Load()
-	if armed == armedForAll || armed == armedForSolicited && (c.Solicited || c.Status != driver.Success) {
+	if cq.wants(c.Solicited || c.Status != driver.Success) {
 		cq.wake()
 	}
+}
+
+// wants reports whether the CQ is armed for a completion.
+func (cq *CQ) wants(solicited bool) bool {
+	armed := cq.armed.Load()
+	return armed == armedForAll || armed == armedForSolicited && solicited
 }
 
 func (cq *CQ) grow() {

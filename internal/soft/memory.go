@@ -1,7 +1,6 @@
 package soft
 
 import (
-	"github.com/verbena-rdma/verbena/internal/cpu"
 	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
@@ -12,28 +11,47 @@ func (qp *QP) Memory(key uint32, addr uint64, length uint32, needs driver.Access
 }
 
 func (pd *PD) memory(qp *QP, key uint32, addr, length uint64, needs driver.Access) ([]byte, error) {
-	r, check := pd.find(qp, key)
-	if check == 0 {
-		offset, size := addr-r.addr, uint64(len(r.memory))
-		switch {
-		case r.access&needs != needs, r.parent != nil && needs&driver.AnyRemote == 0: // a window is no local key
-			check = driver.CheckRights
-		case addr < r.addr || offset > size || length > size-offset:
-			check = driver.CheckBounds
-		default:
-			if r.steer != nil && needs == driver.RemoteWrite {
-				if elsewhere := r.steer(offset, length); elsewhere != nil {
-					return elsewhere, nil
-				}
-			}
-			return r.memory[offset : offset+length], nil
+	if memory, ok := pd.reach(qp, key, addr, length, needs); ok {
+		return memory, nil
+	}
+	return nil, pd.denial(qp, key, addr, length, needs)
+}
+
+// reach decides every access to registered memory.
+func (pd *PD) reach(qp *QP, key uint32, addr, length uint64, needs driver.Access) ([]byte, bool) {
+	r := pd.dev.keys.lookUp(key >> 8)
+	if r == nil || r.key != key || !r.valid || !r.serves(pd, qp) || !r.allows(needs) {
+		return nil, false
+	}
+	offset, size := addr-r.addr, uint64(len(r.memory))
+	if addr < r.addr || offset > size || length > size-offset {
+		return nil, false
+	}
+	if r.steer != nil && needs == driver.RemoteWrite {
+		if elsewhere := r.steer(offset, length); elsewhere != nil {
+			return elsewhere, true
 		}
 	}
+	return r.memory[offset : offset+length], true
+}
+
+func (r *Region) serves(pd *PD, qp *QP) bool { return r.pd == pd && (r.qp == nil || r.qp == qp) }
+
+// allows holds that a window is no local key.
+func (r *Region) allows(needs driver.Access) bool {
+	return r.access&needs == needs && (r.parent == nil || needs&driver.AnyRemote != 0)
+}
+
+// denial says why reach has refused.
+func (pd *PD) denial(qp *QP, key uint32, addr, length uint64, needs driver.Access) error {
+	r, check := pd.find(qp, key)
 	err := &driver.ProtectionError{Check: check, Key: key, Asked: driver.Range{Addr: addr, Length: length}, Needs: needs}
 	if r != nil {
-		err.Allowed, err.Has = r.span(), r.access
+		if err.Check, err.Allowed, err.Has = driver.CheckBounds, r.span(), r.access; !r.allows(needs) {
+			err.Check = driver.CheckRights
+		}
 	}
-	return nil, err
+	return err
 }
 
 // find returns the valid region that a key names for a QP, or the check that fails.
@@ -47,7 +65,7 @@ func (pd *PD) find(qp *QP, key uint32) (*Region, driver.Check) {
 		return nil, driver.CheckKey
 	case r.key != key || !r.valid:
 		return nil, driver.CheckRevoked
-	case r.pd != pd || r.qp != nil && r.qp != qp:
+	case !r.serves(pd, qp):
 		return nil, driver.CheckDomain
 	}
 	return r, 0
@@ -114,7 +132,7 @@ func (pd *PD) transfer(qp *QP, list *sgList, offset uint32, b []byte, needs driv
 		if needs == driver.LocalWrite {
 			err = Place(memory, b[:n], last && n == len(b))
 		} else {
-			err = Touch(func() { copy(b, memory) })
+			err = Place(b[:n], memory, false)
 		}
 		if err != nil {
 			return err
@@ -122,18 +140,4 @@ func (pd *PD) transfer(qp *QP, list *sgList, offset uint32, b []byte, needs driv
 		b, offset = b[n:], 0
 	}
 	return nil
-}
-
-// Place copies src to dst. If it ends a message, its last byte becomes visible last, since programs spin on that byte.
-func Place(dst, src []byte, last bool) error {
-	return Touch(func() {
-		end := len(src) - 1
-		if !last || end < 0 {
-			copy(dst, src)
-			return
-		}
-		copy(dst, src[:end])
-		cpu.OrderStores()
-		dst[end] = src[end]
-	})
 }

@@ -38,6 +38,9 @@ type QP struct {
 	cause error // why it is in an error state
 	flush error // what its flushed requests report
 
+	express    Express
+	expressOps uint16 // a bit for each operation that may take it
+
 	sendSlots  *ledger
 	unreported int32 // requests that succeeded unsignalled, whose slots the next completion frees
 	recvs      *recvQueue

@@ -78,6 +78,9 @@ func (qp *QP) BeginSends() { qp.dev.Lock() }
 
 // AddSend queues a request. It ignores the SGL and Inline of wr.
 func (qp *QP) AddSend(wr *driver.SendWR, sgl []driver.SGE, inline []byte) error {
+	if qp.expressOps>>wr.Op&1 != 0 && qp.sendExpress(wr, sgl, inline) {
+		return nil
+	}
 	length := driver.TotalLength(sgl) + uint64(len(inline))
 	if err := qp.checkRequest(wr, len(sgl), len(inline), length); err != nil {
 		return err
