@@ -10,6 +10,7 @@
 package verbena
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -26,7 +27,8 @@ import (
 )
 
 // Host opens devices as its connections need them, and shares each among all that have the same local address.
-// The zero value is ready. Do not change its fields once it is in use.
+// The zero value is ready. Do not change its fields once it is in use. A nil *Host is the one behind [Dial] and
+// [Listen], so a config that has a Host can leave it out.
 type Host struct {
 	// GiveUp is the least time that a silent peer is waited for. The default is 5 s.
 	GiveUp time.Duration
@@ -65,6 +67,7 @@ func Listen(ctx context.Context, addr string) (*cm.Listener, error) {
 
 // Open opens a new device on a local address, with the host's options. The caller closes it.
 func (h *Host) Open(ctx context.Context, addr string) (*verbs.Device, error) {
+	h = cmp.Or(h, &defaultHost)
 	local, err := h.resolve(ctx, addr)
 	if err != nil {
 		return nil, err
@@ -91,28 +94,44 @@ func (h *Host) options() fabric.Options {
 
 // Dial connects to a listener. If the config names a PD, that PD's device is used.
 func (h *Host) Dial(ctx context.Context, addr string, config *cm.Config) (*cm.Conn, error) {
+	var device *verbs.Device
+	if config != nil && config.PD != nil {
+		device = config.PD.Device()
+	}
+	device, to, err := cmp.Or(h, &defaultHost).route(ctx, addr, device)
+	if err != nil {
+		return nil, err
+	}
+	return cm.Dial(ctx, device, to, config)
+}
+
+// Route returns what Dial would give to cm.Dial: the host's device that reaches an address, and that address resolved.
+// It is for a program that fits its queues to the device's Caps, or makes a PD for several connections. The device
+// stays the host's to close.
+func (h *Host) Route(ctx context.Context, addr string) (*verbs.Device, netip.AddrPort, error) {
+	return cmp.Or(h, &defaultHost).route(ctx, addr, nil)
+}
+
+func (h *Host) route(ctx context.Context, addr string, device *verbs.Device) (*verbs.Device, netip.AddrPort, error) {
 	to, err := h.resolve(ctx, addr)
-	switch {
-	case err != nil:
-		return nil, err
-	case to.Port() == 0:
-		return nil, driver.ErrInvalid.Errorf("the address %q needs a port", addr)
-	case config != nil && config.PD != nil:
-		return cm.Dial(ctx, config.PD.Device(), to.AddrPort, config)
+	if err == nil && to.Port() == 0 {
+		err = driver.ErrInvalid.Errorf("the address %q needs a port", addr)
 	}
-	from, err := to.source()
+	if err == nil && device == nil {
+		var from netip.Addr
+		if from, err = to.source(); err == nil {
+			device, err = h.shared(to, from)
+		}
+	}
 	if err != nil {
-		return nil, err
+		return nil, netip.AddrPort{}, err
 	}
-	device, err := h.shared(to, from)
-	if err != nil {
-		return nil, err
-	}
-	return cm.Dial(ctx, device, to.AddrPort, config)
+	return device, to.AddrPort, nil
 }
 
 // Listen listens on a local address. Without a port it takes a free one.
 func (h *Host) Listen(ctx context.Context, addr string) (*cm.Listener, error) {
+	h = cmp.Or(h, &defaultHost)
 	local, err := h.resolve(ctx, addr)
 	if err != nil {
 		return nil, err
@@ -125,8 +144,11 @@ func (h *Host) Listen(ctx context.Context, addr string) (*cm.Listener, error) {
 }
 
 // Close closes the devices that Dial and Listen opened, and so ends their connections. After it, the host's other
-// methods fail with verbs.ErrClosed.
+// methods fail with verbs.ErrClosed. A nil host cannot be closed.
 func (h *Host) Close() (err error) {
+	if h == nil {
+		return driver.ErrInvalid.Errorf("the default host cannot be closed; use a Host of your own")
+	}
 	h.mu.Lock()
 	devices := h.devices
 	h.devices, h.closed = nil, true

@@ -46,11 +46,11 @@ func iserPlays(t *testing.T) bool {
 }
 
 func iserServeMany(t *testing.T, _ string) {
-	var config iser.Config
+	var targets []iser.Target
 	for _, name := range iserManyNames() {
-		config.Targets = append(config.Targets, iser.Target{Name: name})
+		targets = append(targets, iser.Target{Name: name})
 	}
-	server, err := iser.NewServer(config)
+	server, err := iser.NewServer(targets, nil)
 	check(t, err)
 	failed := make(chan error)
 	for _, l := range []iserLink{iserRXE, iserSIW} {
@@ -68,7 +68,7 @@ func iserServeMany(t *testing.T, _ string) {
 // iserCheck has many callers write and read back, and prints the digest of what the disk must then hold.
 func iserCheck(t *testing.T, address string) {
 	const callers = 16
-	lun, err := (&iser.Initiator{Host: &verbena.Host{GiveUp: patience}, Timeout: patience}).Open(t.Context(), address)
+	lun, err := iser.Open(t.Context(), address, &iser.ClientConfig{Host: &verbena.Host{GiveUp: patience}, Timeout: patience})
 	check(t, err)
 	model := iserNoise(int(lun.Size()))
 	_, err = lun.WriteAt(model, 0)
@@ -170,7 +170,7 @@ func iserDiscoversLIO(t *testing.T, more []string) {
 }
 
 func iserDiscover(t *testing.T, address string) {
-	found, err := (&iser.Initiator{Host: &verbena.Host{GiveUp: patience}, Timeout: patience}).Discover(t.Context(), address)
+	found, err := iser.Discover(t.Context(), address, &iser.ClientConfig{Host: &verbena.Host{GiveUp: patience}, Timeout: patience})
 	check(t, err)
 	slices.SortFunc(found, func(a, b iser.Listing) int { return strings.Compare(a.Name, b.Name) })
 	for _, target := range found {

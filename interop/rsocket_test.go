@@ -52,12 +52,12 @@ func TestRsocketProxy(t *testing.T) {
 	}
 	config := rsocket.Config{Host: &verbena.Host{GiveUp: patience / 2}, Linger: patience / 2}
 	defer config.Host.Close()
-	listener, err := config.Listen(context.Background(), from)
+	listener, err := rsocket.Listen(context.Background(), from, &config)
 	check(t, err)
 	fmt.Println("listening")
 	client, err := listener.Accept()
 	check(t, err)
-	server, err := config.Dial(context.Background(), to)
+	server, err := rsocket.Dial(context.Background(), to, &config)
 	check(t, err)
 	fmt.Println("connected")
 	var both sync.WaitGroup

@@ -24,21 +24,21 @@ func TestOnlyThoseAllowedLogIn(t *testing.T) {
 	ours, theirs := []string{"IQN.2026-01.test:HOST"}, []string{"iqn.2026-01.test:other"}
 	onEach(t, schemes, func(t *testing.T, scheme string) {
 		for i, rule := range []Target{
-			{Networks: here, Initiators: ours}, {Networks: elsewhere}, {Initiators: theirs},
-			{Networks: here, Initiators: theirs}, {Networks: elsewhere, Initiators: ours},
+			{Allow: here, AllowInitiators: ours}, {Allow: elsewhere}, {AllowInitiators: theirs},
+			{Allow: here, AllowInitiators: theirs}, {Allow: elsewhere, AllowInitiators: ours},
 		} {
 			config := newMemory(block).config()
-			config.Targets[0].Networks, config.Targets[0].Initiators = rule.Networks, rule.Initiators
+			config.Targets[0].Allow, config.Targets[0].AllowInitiators = rule.Allow, rule.AllowInitiators
 			r := newRig(t, scheme, config)
 			if i == 0 {
 				r.open()
-				_, err := r.initiator.Login(t.Context(), r.portal+"/iqn.2026-01.test:absent")
+				_, err := Dial(t.Context(), r.portal+"/iqn.2026-01.test:absent", r.initiator)
 				refusedWith(t, err, iscsi.NoSuchTarget)
 				continue
 			}
-			_, err := r.initiator.Open(t.Context(), r.address())
+			_, err := Open(t.Context(), r.address(), r.initiator)
 			refusedWith(t, err, iscsi.NotAuthorized)
-			_, err = r.initiator.Discover(t.Context(), r.portal)
+			_, err = Discover(t.Context(), r.portal, r.initiator)
 			refusedWith(t, err, iscsi.NotAuthorized)
 		}
 	})
@@ -52,19 +52,19 @@ func TestCHAP(t *testing.T) {
 		r := newRig(t, scheme, config)
 		for _, r.initiator.CHAP = range []*CHAP{&accounts, {Name: "user", Secret: "hush-initiator"}} {
 			r.open()
-			must(r.initiator.Discover(t.Context(), r.portal))
+			must(Discover(t.Context(), r.portal, r.initiator))
 		}
 		for _, r.initiator.CHAP = range []*CHAP{nil, {Name: "user", Secret: "hush-wrong"}, {Name: "hush-initiator", Secret: "hush-initiator"}} {
-			_, err := r.initiator.Open(t.Context(), r.address())
+			_, err := Open(t.Context(), r.address(), r.initiator)
 			refusedWith(t, err, iscsi.AuthenticationFailed)
 		}
 		r.initiator.CHAP = &CHAP{"user", "hush-initiator", "disk", "hush-wrong"}
-		_, err := r.initiator.Open(t.Context(), r.address())
+		_, err := Open(t.Context(), r.address(), r.initiator)
 		failsWith(t, err, "does not have the CHAP secret")
 
 		open := newRig(t, scheme, newMemory(block).config())
 		open.initiator.CHAP = &accounts
-		_, err = open.initiator.Open(t.Context(), open.address())
+		_, err = Open(t.Context(), open.address(), open.initiator)
 		refusedWith(t, err, iscsi.AuthenticationFailed)
 
 		r.stop()

@@ -15,6 +15,7 @@ import (
 	textunicode "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/iser/internal/login"
 )
 
@@ -37,15 +38,15 @@ func (c *CHAP) check() error {
 	switch {
 	case c == nil:
 	case c.Name == "" || c.Secret == "":
-		return errors.New("CHAP needs a name and a secret for the initiator")
+		return driver.ErrInvalid.Errorf("CHAP needs a name and a secret for the initiator")
 	case (c.TargetName == "") != (c.TargetSecret == ""):
-		return errors.New("mutual CHAP needs both a name and a secret for the target")
+		return driver.ErrInvalid.Errorf("mutual CHAP needs both a name and a secret for the target")
 	case c.Secret == c.TargetSecret:
-		return errors.New("mutual CHAP needs two different secrets")
+		return driver.ErrInvalid.Errorf("mutual CHAP needs two different secrets")
 	case max(len(c.Name), len(c.Secret), len(c.TargetName), len(c.TargetSecret)) > longest:
-		return fmt.Errorf("a CHAP name or secret has at most %d bytes", longest)
+		return driver.ErrInvalid.Errorf("a CHAP name or secret has at most %d bytes", longest)
 	case strings.ContainsFunc(c.Name+c.TargetName, unicode.IsControl):
-		return errors.New("a CHAP name cannot have a control character")
+		return driver.ErrInvalid.Errorf("a CHAP name cannot have a control character")
 	}
 	return nil
 }

@@ -24,20 +24,21 @@ func Example() {
 	var host verbena.Host
 	defer host.Close()
 
-	file, err := iser.OpenFile(filepath.Join(dir, "disk.img"), iser.FileOptions{Size: 1 << 20})
+	file, err := iser.OpenFile(filepath.Join(dir, "disk.img"), &iser.FileConfig{Size: 1 << 20})
 	check(err)
 	defer file.Close()
-	server, err := iser.NewServer(iser.Config{Targets: []iser.Target{{Name: "iqn.2026-01.com.example:disk", Disks: []iser.Disk{file.Disk()}}}})
+	server, err := iser.NewServer([]iser.Target{{Name: "iqn.2026-01.com.example:disk", Disks: []iser.Disk{file.Disk()}}}, nil)
 	check(err)
-	ctx, stop := context.WithCancel(context.Background())
+	defer server.Close()
+	ctx := context.Background()
 	listener, err := host.Listen(ctx, "roce://127.0.0.1")
 	check(err)
-	served := make(chan error)
-	go func() { served <- server.Serve(ctx, listener) }()
+	go func() { _ = server.Serve(ctx, listener) }()
 
-	initiator := iser.Initiator{Host: &host}
-	lun, err := initiator.Open(ctx, fmt.Sprintf("roce://%v/iqn.2026-01.com.example:disk/0", listener.Addr()))
+	addr := fmt.Sprintf("roce://%v/iqn.2026-01.com.example:disk/0", listener.Addr())
+	lun, err := iser.Open(ctx, addr, &iser.ClientConfig{Host: &host})
 	check(err)
+	defer lun.Close()
 	_, err = lun.WriteAt([]byte("hello, disk"), 1000)
 	check(err)
 	check(lun.Sync())
@@ -45,9 +46,5 @@ func Example() {
 	_, err = lun.ReadAt(got, 1000)
 	check(err)
 	fmt.Printf("%s from a disk of %d bytes\n", got, lun.Size())
-
-	check(lun.Close())
-	stop()
-	check(<-served)
 	// Output: hello from a disk of 1048576 bytes
 }

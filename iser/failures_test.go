@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	"github.com/verbena-rdma/verbena/cm"
+	"github.com/verbena-rdma/verbena/internal/address"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 	"github.com/verbena-rdma/verbena/internal/wire/iser"
 	"github.com/verbena-rdma/verbena/internal/wire/scsi"
@@ -49,7 +51,7 @@ func mockTarget(t *testing.T, serve func(conn *mover.RDMA, pdu *mover.PDU), faul
 			return
 		}
 		defer conn.Close()
-		defer context.AfterFunc(t.Context(), func() { conn.Abort(errStopping) })()
+		defer context.AfterFunc(t.Context(), func() { conn.Abort(serving.ErrStopping) })()
 		steps, l := &login.Target{Limits: limitsOf(conn), Admit: func() error { return conn.Open(mover.Settings{}) }}, &link{conn: conn}
 		for pdu, err := l.receive(); err == nil; pdu, err = l.receive() {
 			if steps.Done {
@@ -66,11 +68,11 @@ func mockTarget(t *testing.T, serve func(conn *mover.RDMA, pdu *mover.PDU), faul
 			session(request)
 		}
 	})
-	return typed("shm", listener.Addr()) + "/" + diskName
+	return address.Typed("shm", listener.Addr()) + "/" + diskName
 }
 
 func mockSession(t *testing.T, address string, faults ...string) *Session {
-	session := must((&Initiator{Host: newHost(t, faults...), Timeout: patience}).Login(t.Context(), address))
+	session := must(Dial(t.Context(), address, &ClientConfig{Host: newHost(t, faults...), Timeout: patience}))
 	t.Cleanup(func() { check(t, session.Close()) })
 	return session
 }
@@ -161,13 +163,13 @@ func TestF2c_AFloodWaitsForSlots(t *testing.T) {
 }
 
 func TestR16_DiscoveryIsTheSameOnEveryTransport(t *testing.T) {
-	var config Config
+	var config setup
 	var want []string
 	for i := range 1200 { // which is more than one PDU even on TCP
 		want = append(want, fmt.Sprintf("iqn.2026-01.test:%d-%s", i, strings.Repeat("x", 200-i%7)))
 		config.Targets = append(config.Targets, Target{Name: want[i]})
 	}
-	config.Targets = append(config.Targets, Target{Name: "iqn.2026-01.test:hidden", Initiators: []string{"iqn.2026-01.test:other"}})
+	config.Targets = append(config.Targets, Target{Name: "iqn.2026-01.test:hidden", AllowInitiators: []string{"iqn.2026-01.test:other"}})
 	onEach(t, schemes, func(t *testing.T, scheme string) {
 		config, want := config, want
 		if scheme != "tcp" { // where each PDU takes a pause
@@ -176,7 +178,7 @@ func TestR16_DiscoveryIsTheSameOnEveryTransport(t *testing.T) {
 		r := newRig(t, scheme, config)
 		portal := []string{strings.TrimPrefix(r.portal, scheme+"://")}
 		same := func(l Listing, name string) bool { return l.Name == name && slices.Equal(l.Portals, portal) }
-		if got := must(r.initiator.Discover(t.Context(), r.portal)); !slices.EqualFunc(got, want, same) {
+		if got := must(Discover(t.Context(), r.portal, r.initiator)); !slices.EqualFunc(got, want, same) {
 			t.Errorf("the list has %d targets, and ends with %v", len(got), got[max(0, len(got)-1):])
 		}
 	})

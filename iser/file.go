@@ -13,10 +13,12 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/verbena-rdma/verbena/internal/driver"
 )
 
-// FileOptions says how a file becomes a disk.
-type FileOptions struct {
+// FileConfig says how a file becomes a disk.
+type FileConfig struct {
 	// Size, if not 0, creates a file that is missing, and extends one that is smaller. It never shrinks one.
 	Size      int64
 	BlockSize int // as in Disk
@@ -31,7 +33,8 @@ type File struct {
 
 // OpenFile opens a file or a block device. Unless it is read-only, it is locked with flock(2) until it is closed, and
 // a device that is mounted is refused.
-func OpenFile(path string, options FileOptions) (*File, error) {
+func OpenFile(path string, config *FileConfig) (*File, error) {
+	options := cmp.Or(config, new(FileConfig))
 	f := &File{disk: Disk{BlockSize: cmp.Or(options.BlockSize, defaultBlockSize), ReadOnly: options.ReadOnly}}
 	f.disk.Storage = &f.storage
 	if err := f.open(path, options.Size); err != nil {
@@ -59,7 +62,7 @@ func (f *File) open(path string, size int64) (err error) {
 	if err := checkBlockSize(f.disk.BlockSize); err != nil {
 		return err
 	} else if size < 0 || size%int64(f.disk.BlockSize) != 0 {
-		return fmt.Errorf("the size %d is not a whole number of blocks of %d bytes", size, f.disk.BlockSize)
+		return driver.ErrInvalid.Errorf("the size %d is not a whole number of blocks of %d bytes", size, f.disk.BlockSize)
 	}
 	flags := os.O_RDWR
 	info, err := os.Stat(path)

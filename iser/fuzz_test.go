@@ -7,9 +7,11 @@ import (
 	"net"
 	"testing"
 
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 	"github.com/verbena-rdma/verbena/internal/wire/scsi"
 	"github.com/verbena-rdma/verbena/iser/internal/login"
+	"github.com/verbena-rdma/verbena/iser/internal/mover"
 )
 
 // socketPair returns the two ends of a connection on loopback.
@@ -39,7 +41,7 @@ func FuzzTarget(f *testing.F) {
 	guarded := newMemory(8 * block)
 	before, config := guarded.content(), newMemory(8*block).config()
 	config.Targets[0].Disks = append(config.Targets[0].Disks, Disk{Storage: guarded, Size: 8 * block, ReadOnly: true})
-	server := must(NewServer(config))
+	server := must(NewServer(config.Targets, &config.ServerConfig))
 	text := "InitiatorName=iqn.2026-01.test:x\x00TargetName=" + diskName + "\x00InitialR2T=No\x00"
 	text += "\x00\x00\x00"[:-len(text)&3]
 	greeting := iscsi.Header{Op: iscsi.LoginRequest, Flags: iscsi.Transit | iscsi.Stages(iscsi.Operational, iscsi.FullFeature), CmdSN: 1, Length: len(text)}
@@ -54,7 +56,7 @@ func FuzzTarget(f *testing.F) {
 			n, err := io.Copy(io.Discard, near)
 			return int(n), err
 		})
-		server.connection(context.Background(), "", tcpOpener(far))
+		server.connection(context.Background(), "", func(context.Context) (mover.Conn, error) { return mover.NewTCP(far, mover.Target), nil })
 		if _, _ = <-sent, <-heard; !bytes.Equal(guarded.content(), before) {
 			t.Fatal("the read-only disk has changed")
 		}
@@ -77,14 +79,14 @@ func FuzzInitiator(f *testing.F) {
 		l := tcpLink(near)
 		l.maxCmdSN, l.params = 9, login.Params{InitialR2T: 1, PeerSegment: block}
 		memory := bytes.Repeat([]byte{0xee}, 256)
-		s := &Session{dialer: newDialer(must(new(Initiator).complete()), Address{}), alive: context.Background(), flying: map[uint32]*command{}}
+		s := &Session{dialer: newDialer(must(new(ClientConfig).complete()), iscsiaddr.Address{}), alive: context.Background(), flying: map[uint32]*command{}}
 		s.adopt(l)
 		commands := []*command{s.start(order{data: memory[64:128]}), s.start(order{data: memory[128:192], out: true})}
 		sent := background(func() (int, error) {
 			_, _ = far.Write(stream) // the initiator may hang up first
 			return 0, far.CloseWrite()
 		})
-		_ = (&driver{Session: s, link: l}).drive() // the stream ends, if nothing else is wrong
+		_ = (&pilot{Session: s, link: l}).drive() // the stream ends, if nothing else is wrong
 		l.conn.Close()
 		if <-sent; bytes.Count(append(memory[:64:64], memory[128:]...), []byte{0xee}) != 192 || max(commands[0].moved, commands[1].moved) > 64 {
 			t.Fatalf("the memory is %x", memory)

@@ -10,7 +10,7 @@ import (
 )
 
 // issue sends a command, with as much of its data as may go unasked.
-func (d *driver) issue(c *command) (err error) {
+func (d *pilot) issue(c *command) (err error) {
 	l, p := d.link, &d.link.params
 	h := iscsi.Header{
 		Op: iscsi.SCSICommand, Flags: iscsi.Final | iscsi.Simple, LUN: scsi.LUN(c.lun), Tag: c.tag, Expected: uint32(len(c.data)), CDB: c.cdb,
@@ -39,7 +39,7 @@ func (d *driver) issue(c *command) (err error) {
 }
 
 // lend sends a PDU with some of a command's data. TCP sends all but a little from where it lies.
-func (d *driver) lend(c *command, h *iscsi.Header, data []byte) {
+func (d *pilot) lend(c *command, h *iscsi.Header, data []byte) {
 	const copied = 4096
 	if d.link.tcp == nil || len(data) <= copied {
 		d.link.send(h, data)
@@ -53,7 +53,7 @@ func (d *driver) lend(c *command, h *iscsi.Header, data []byte) {
 }
 
 // dataOut sends a burst, up to an offset.
-func (d *driver) dataOut(c *command, transfer uint32, end int) {
+func (d *pilot) dataOut(c *command, transfer uint32, end int) {
 	h := iscsi.Header{Op: iscsi.DataOut, LUN: scsi.LUN(c.lun), Tag: c.tag, Transfer: transfer}
 	for ; c.progress < end; h.DataSN++ {
 		data := c.data[c.progress:min(end, c.progress+int(d.link.params.PeerSegment))]
@@ -65,7 +65,7 @@ func (d *driver) dataOut(c *command, transfer uint32, end int) {
 }
 
 // receive deals with the PDUs that have come.
-func (d *driver) receive() error {
+func (d *pilot) receive() error {
 	for {
 		pdu, err := d.link.conn.Next()
 		if pdu == nil || err != nil {
@@ -82,7 +82,7 @@ func (d *driver) receive() error {
 	}
 }
 
-func (d *driver) handle(pdu *mover.PDU) error {
+func (d *pilot) handle(pdu *mover.PDU) error {
 	c := d.flying[pdu.Tag]
 	switch {
 	case pdu.Op == iscsi.TaskResponse && d.grace != nil && pdu.Tag == d.abortTag:
@@ -111,7 +111,7 @@ func (d *driver) handle(pdu *mover.PDU) error {
 	return nil
 }
 
-func (d *driver) response(c *command, pdu *mover.PDU) error {
+func (d *pilot) response(c *command, pdu *mover.PDU) error {
 	if c.moved = len(c.data); pdu.Flags&iscsi.Underflow != 0 {
 		c.moved -= int(min(pdu.Residual, uint32(c.moved)))
 	}
@@ -135,7 +135,7 @@ func (d *driver) response(c *command, pdu *mover.PDU) error {
 	return nil
 }
 
-func (d *driver) aborted(code uint8) error {
+func (d *pilot) aborted(code uint8) error {
 	d.endAbort()
 	switch c := d.flying[d.abortedTag]; {
 	case c == nil || c.answered:

@@ -12,9 +12,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/verbena-rdma/verbena"
-	"github.com/verbena-rdma/verbena/cm"
 	"github.com/verbena-rdma/verbena/internal/address"
+	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 	"github.com/verbena-rdma/verbena/iser/internal/login"
 	"github.com/verbena-rdma/verbena/iser/internal/mover"
@@ -22,14 +22,14 @@ import (
 
 // dialer makes the connections of a session. All have one ISID, so the target ends each before it starts the next.
 type dialer struct {
-	*Initiator
-	to   Address
+	*ClientConfig
+	to   iscsiaddr.Address
 	isid [6]byte
 }
 
-func newDialer(i *Initiator, to Address) *dialer {
-	d := &dialer{Initiator: i, to: to, isid: [6]byte{0x80}} // the random format
-	_, _ = rand.Read(d.isid[1:])                            // it never fails
+func newDialer(config *ClientConfig, to iscsiaddr.Address) *dialer {
+	d := &dialer{ClientConfig: config, to: to, isid: [6]byte{0x80}} // the random format
+	_, _ = rand.Read(d.isid[1:])                                    // it never fails
 	return d
 }
 
@@ -46,7 +46,7 @@ type link struct {
 }
 
 func (d *dialer) bounded(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, d.Timeout, fmt.Errorf("there was no answer in %v; check that this is an iSCSI target", d.Timeout))
+	return context.WithTimeoutCause(ctx, d.Timeout, driver.ErrTimeout.Errorf("there was no answer in %v; check that this is an iSCSI target", d.Timeout))
 }
 
 // login follows redirects, and starts from the first portal each time.
@@ -92,11 +92,11 @@ func (d *dialer) connect(ctx context.Context, portal address.Address) (*link, er
 		}
 		return tcpLink(conn), nil
 	}
-	dial := verbena.Dial
-	if d.Host != nil {
-		dial = d.Host.Dial
+	device, to, err := d.Host.Route(ctx, portal.String())
+	if err != nil {
+		return nil, err
 	}
-	conn, err := mover.Dial(func(config *cm.Config) (*cm.Conn, error) { return dial(ctx, portal.String(), config) })
+	conn, err := mover.Dial(ctx, device, to)
 	return &link{conn: conn, rdma: conn, cmdSN: 1}, err
 }
 

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
 	"github.com/verbena-rdma/verbena/internal/wire/scsi"
 )
 
@@ -103,7 +104,7 @@ func inquiry(vital bool, page, room byte) scsi.CDB {
 // identify finds out which disk a LUN is, and its size.
 func (s *Session) identify(ctx context.Context, number int) (*unit, error) {
 	const standardSize, pageSerial = 36, 0x80
-	where := Address{s.dialer.to.Portal, s.dialer.to.Target, number}
+	where := iscsiaddr.Address{Portal: s.dialer.to.Portal, Target: s.dialer.to.Target, LUN: number}
 	standard, err := s.query(ctx, number, inquiry(false, 0, standardSize), standardSize)
 	switch {
 	case err != nil:

@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"maps"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/status"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 	"github.com/verbena-rdma/verbena/iser/internal/login"
@@ -41,7 +41,7 @@ type Session struct {
 	verifying bool
 }
 
-var errClosed = fmt.Errorf("the session is closed: %w", fs.ErrClosed)
+var errClosed = driver.Closed("session")
 
 func newSession(d *dialer, l *link) *Session {
 	s := &Session{
@@ -57,7 +57,7 @@ func newSession(d *dialer, l *link) *Session {
 	s.workers.Go(func() {
 		defer withdraw()
 		for ; l != nil; l = s.reconnect() {
-			cause := (&driver{Session: s, link: l}).drive()
+			cause := (&pilot{Session: s, link: l}).drive()
 			l.conn.Close()
 			s.recall(cause)
 		}
@@ -66,7 +66,7 @@ func newSession(d *dialer, l *link) *Session {
 	return s
 }
 
-// Close logs out. Calls that are under way fail with an error that matches fs.ErrClosed. It does not flush.
+// Close logs out. Calls that are under way fail with an error that matches verbs.ErrClosed. It does not flush.
 func (s *Session) Close() error {
 	s.mu.Lock()
 	s.end(errClosed)

@@ -9,7 +9,8 @@
 //
 // # Using disks
 //
-// An [Initiator] discovers targets and logs in to them. A [LUN] is an io.ReaderAt and an io.WriterAt. Calls from many
+// [Discover] lists targets, [Dial] logs in to one, and [Open] goes straight to one of its disks. A [LUN] is an
+// io.ReaderAt and an io.WriterAt. Calls from many
 // goroutines are in flight together, and so are the pieces of one large call. If the connection drops, the session
 // logs in again and sends what was unanswered, so a call fails only if the target refuses it or stays away.
 //
@@ -20,16 +21,8 @@
 package iser
 
 import (
-	"fmt"
 	"io"
-	"log/slog"
-	"net/netip"
-	"os"
-	"strings"
-	"unicode"
-	"unicode/utf8"
 
-	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/iser/internal/login"
 	"github.com/verbena-rdma/verbena/iser/internal/mover"
 )
@@ -48,37 +41,6 @@ type Discarder interface {
 	Discard(offset, length int64) error
 }
 
-// DefaultTargetName returns the name that a Target without one has. It ends in this machine's host name.
-func DefaultTargetName() string { return hostBased("") }
-
-func hostBased(kind string) string {
-	host, _ := os.Hostname() // without one, the name is still valid
-	host = strings.Map(func(r rune) rune {
-		if r < utf8.RuneSelf && (unicode.IsLetter(r) || unicode.IsDigit(r) || r == '.') {
-			return unicode.ToLower(r)
-		}
-		return '-'
-	}, host)
-	return strings.TrimSuffix("iqn.2026-01.io.github.verbena-rdma:"+kind+host, ":")
-}
-
-// ParseName checks the name of a target or an initiator, and returns it in lower case, which is how names are compared.
-// It takes the underscores that are in use though the standard has none.
-func ParseName(text string) (string, error) {
-	name := strings.ToLower(strings.TrimSpace(text))
-	kind, rest, _ := strings.Cut(name, ".")
-	strange := func(r rune) bool {
-		return !unicode.IsLetter(r) && !unicode.IsDigit(r) && !strings.ContainsRune(".-:_", r)
-	}
-	switch {
-	case len(name) > login.MaxName:
-		return "", fmt.Errorf("the iSCSI name %.40q… has over %d bytes", text, login.MaxName)
-	case kind != "iqn" && kind != "eui" && kind != "naa" || rest == "" || strings.ContainsFunc(rest, strange):
-		return "", fmt.Errorf("%q is not an iSCSI name; write it like iqn.2026-01.com.example:disk, with letters, digits, dots, hyphens and colons", text)
-	}
-	return name, nil
-}
-
 func limitsOf(conn mover.Conn) login.Limits {
 	if _, ok := conn.(*mover.RDMA); ok {
 		return login.Limits{RDMA: true, Segment: mover.RDMASegment, FirstBurst: mover.RDMABurst}
@@ -91,19 +53,4 @@ const tcpBurst = 64 << 10
 
 func settingsOf(p *login.Params) mover.Settings {
 	return mover.Settings{HeaderDigest: p.HeaderDigest != 0, DataDigest: p.DataDigest != 0}
-}
-
-func typed(scheme string, at netip.AddrPort) string {
-	host := at.Addr().String()
-	if scheme == "shm" && at.Addr().Zone() != "" { // that device keeps a name as a zone
-		host = at.Addr().Zone()
-	}
-	return address.Address{Scheme: scheme, Host: host, Port: at.Port()}.String()
-}
-
-func orDiscard(logger *slog.Logger) *slog.Logger {
-	if logger == nil {
-		return slog.New(slog.DiscardHandler)
-	}
-	return logger
 }

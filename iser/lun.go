@@ -50,7 +50,7 @@ func (l *LUN) WithFUA() *LUN {
 	return &view
 }
 
-// Close closes the LUN and its views, and its session if it came from Initiator.Open. It does not flush.
+// Close closes the LUN and its views, and its session if it came from the function Open. It does not flush.
 func (l *LUN) Close() error {
 	s := l.session
 	s.mu.Lock()

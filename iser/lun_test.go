@@ -77,7 +77,7 @@ func (pattern) ReadAt(p []byte, at int64) (int, error) {
 
 func TestManyAndHugeDisks(t *testing.T) {
 	disks := slices.Repeat([]Disk{{Storage: pattern{}, Size: 1 << 60, BlockSize: 4096, ReadOnly: true}}, 300)
-	session := newRig(t, "roce", Config{Targets: []Target{{Name: diskName, Disks: disks}}}).open().session
+	session := newRig(t, "roce", setup{Targets: []Target{{Name: diskName, Disks: disks}}}).open().session
 	if numbers := must(session.LUNs(t.Context())); len(numbers) != 300 || numbers[299] != 299 {
 		t.Errorf("the LUNs are %v", numbers)
 	}
@@ -168,10 +168,10 @@ func TestCallsEndThoughTheStorageHangs(t *testing.T) {
 		m := newMemory(1 << 20)
 		r := newRig(t, scheme, m.config())
 		cancelled, closed := r.open(), r.open()
-		r.initiator.Timeout, r.initiator.CommandTimeout = 3*time.Second, time.Second
+		r.initiator.Timeout, r.initiator.ReplyTimeout = 3*time.Second, time.Second
 		var late *LUN
 		eventually(t, "it opens within those times", func() bool {
-			late, _ = r.initiator.Open(t.Context(), r.address())
+			late, _ = Open(t.Context(), r.address(), r.initiator)
 			return late != nil
 		})
 		defer late.Close()
@@ -195,17 +195,4 @@ func TestCallsEndThoughTheStorageHangs(t *testing.T) {
 			t.Error("the buffer of the cancelled read was written")
 		}
 	})
-}
-
-func TestAddresses(t *testing.T) {
-	for text, want := range map[string]string{
-		" 192.0.2.2/iqn.2026-01.test:a/007 ":   "roce://192.0.2.2:3260/iqn.2026-01.test:a/7",
-		"TCP://[::1]:99/eui.02004567A425678D/": "tcp://[::1]:99/eui.02004567A425678D",
-		"iwarp://":                             "iwarp://127.0.0.1:3260",
-		"roce://h/disk/0":                      "", "roce://h/iqn.a/-1": "", "roce://h/iqn.a/16384": "", "roce://h/iqn.a/0/1": "", "roce://h/iqn.$(x)": "",
-	} {
-		if got, err := ParseAddress(text); (err == nil) != (want != "") || got.String() != want {
-			t.Errorf("%q reads as %v: %v", text, got, err)
-		}
-	}
 }

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/address"
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 	"github.com/verbena-rdma/verbena/internal/wire/scsi"
 	"github.com/verbena-rdma/verbena/iser/internal/mover"
@@ -18,13 +20,13 @@ type raw struct {
 }
 
 func (r *rig) dialer() *dialer {
-	return newDialer(must(r.initiator.complete()), Address{r.portal, diskName, -1})
+	return newDialer(must(r.initiator.complete()), iscsiaddr.Address{Portal: r.portal, Target: diskName, LUN: -1})
 }
 
 func (r *rig) adopt(l *link, err error) raw {
 	r.t.Helper()
 	check(r.t, err)
-	limit := time.AfterFunc(patience, func() { l.conn.Abort(errStopping) })
+	limit := time.AfterFunc(patience, func() { l.conn.Abort(serving.ErrStopping) })
 	r.t.Cleanup(func() {
 		limit.Stop()
 		l.conn.Close()
@@ -128,7 +130,7 @@ func (c raw) quiet() *mover.PDU {
 // dropped checks that the target ends the connection, without another word.
 func (c raw) dropped() {
 	c.t.Helper()
-	if pdu, err := c.receive(); pdu != nil || err == errStopping { //nolint:errorlint // it is the test's own
+	if pdu, err := c.receive(); pdu != nil || err == serving.ErrStopping { //nolint:errorlint // it is the test's own
 		c.t.Errorf("the connection goes on: %+v, %v", pdu, err)
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
-	"errors"
 	"log/slog"
 	"net"
 	"slices"
@@ -148,8 +147,13 @@ func (m *memory) content() []byte {
 	return slices.Clone(m.bytes)
 }
 
-func (m *memory) config() Config {
-	return Config{Targets: []Target{{Name: diskName, Disks: []Disk{{Storage: m, Size: int64(len(m.bytes))}}}}}
+type setup struct {
+	ServerConfig
+	Targets []Target
+}
+
+func (m *memory) config() setup {
+	return setup{Targets: []Target{{Name: diskName, Disks: []Disk{{Storage: m, Size: int64(len(m.bytes))}}}}}
 }
 
 // logbook keeps what is logged, at every level.
@@ -182,7 +186,7 @@ type rig struct {
 	host      *verbena.Host // the server's
 	server    *Server
 	stop      func()
-	initiator *Initiator
+	initiator *ClientConfig
 	log       logbook
 }
 
@@ -195,12 +199,12 @@ func newHost(t *testing.T, rules ...string) *verbena.Host {
 	return host
 }
 
-func newRig(t *testing.T, scheme string, config Config, serverFaults ...string) *rig {
+func newRig(t *testing.T, scheme string, config setup, serverFaults ...string) *rig {
 	r := &rig{t: t, scheme: scheme, portal: scheme + "://" + address.FreeLoopback().String() + ":3260", host: newHost(t, serverFaults...)}
 	if scheme == "tcp" || scheme == "iwarp" { // a real target may have the port on every address
 		r.portal = strings.TrimSuffix(r.portal, "3260") + "0"
 	}
-	r.initiator = &Initiator{Name: "iqn.2026-01.test:host", Host: newHost(t), Timeout: patience, Logger: r.log.logger()}
+	r.initiator = &ClientConfig{Name: "iqn.2026-01.test:host", Host: newHost(t), Timeout: patience, Logger: r.log.logger()}
 	r.start(config)
 	t.Cleanup(func() {
 		if r.stop(); t.Failed() {
@@ -212,21 +216,21 @@ func newRig(t *testing.T, scheme string, config Config, serverFaults ...string) 
 }
 
 // start starts a server, which after the first has the same address.
-func (r *rig) start(config Config) {
+func (r *rig) start(config setup) {
 	if config.Logger = r.log.logger(); config.Timeout == 0 {
 		config.Timeout = patience
 	}
-	server := must(NewServer(config))
+	server := must(NewServer(config.Targets, &config.ServerConfig))
 	ctx, cancel := context.WithCancel(context.Background())
 	served := make(chan error)
 	if r.server = server; r.scheme == "tcp" {
-		listener := must(net.Listen("tcp", strings.TrimPrefix(r.portal, "tcp://"))).(*net.TCPListener)
+		listener := must(net.Listen("tcp", strings.TrimPrefix(r.portal, "tcp://")))
 		r.portal = "tcp://" + listener.Addr().String()
-		go func() { served <- errors.Join(server.ServeTCP(ctx, listener), listener.Close()) }()
+		go func() { served <- server.ServeTCP(ctx, listener) }()
 	} else {
 		listener := must(r.host.Listen(ctx, r.portal))
-		r.portal = typed(r.scheme, listener.Addr())
-		go func() { served <- errors.Join(server.Serve(ctx, listener), listener.Close()) }()
+		r.portal = address.Typed(r.scheme, listener.Addr())
+		go func() { served <- server.Serve(ctx, listener) }()
 	}
 	r.stop = sync.OnceFunc(func() {
 		cancel()
@@ -238,7 +242,7 @@ func (r *rig) address() string { return r.portal + "/" + diskName + "/0" }
 
 func (r *rig) open() *LUN {
 	r.t.Helper()
-	lun, err := r.initiator.Open(r.t.Context(), r.address())
+	lun, err := Open(r.t.Context(), r.address(), r.initiator)
 	check(r.t, err)
 	r.t.Cleanup(func() { check(r.t, lun.Close()) })
 	return lun

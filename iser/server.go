@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -14,7 +15,11 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/cm"
+	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/internal/allow"
+	"github.com/verbena-rdma/verbena/internal/driver"
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/internal/wire/scsi"
 	"github.com/verbena-rdma/verbena/iser/internal/disk"
 	"github.com/verbena-rdma/verbena/iser/internal/login"
@@ -38,25 +43,24 @@ const defaultBlockSize = 512
 
 func checkBlockSize(size int) error {
 	if size < 512 || size > 64<<10 || size&(size-1) != 0 {
-		return fmt.Errorf("the block size %d is not a power of two from 512 to 65536", size)
+		return driver.ErrInvalid.Errorf("the block size %d is not a power of two from 512 to 65536", size)
 	}
 	return nil
 }
 
 // Target is some disks under a name.
 type Target struct {
-	Name  string // such as iqn.2026-01.com.example:disk; the default is DefaultTargetName()
+	Name  string // such as iqn.2026-01.com.example:disk
 	Disks []Disk // numbered from LUN 0
 
-	// Networks and Initiators say who may discover the target and log in: one whose address is in the first, and whose
+	// Allow and AllowInitiators say who may discover the target and log in: one whose address is in the first, and whose
 	// name is in the second. An empty list restricts nothing. A peer on shm counts as loopback.
-	Networks   []netip.Prefix
-	Initiators []string
+	Allow           []netip.Prefix
+	AllowInitiators []string
 }
 
-// Config describes a Server.
-type Config struct {
-	Targets []Target
+// ServerConfig is a server's options. The zero value, or nil, asks for no CHAP.
+type ServerConfig struct {
 	// CHAP, if set, is needed to log in to a target. Discovery does not need it.
 	CHAP *CHAP
 	// Timeout is how long a login may take, and how long a session is silent before it is pinged. One that is silent
@@ -75,6 +79,7 @@ type Server struct {
 	timeout     time.Duration
 	maxSessions int
 	log         *slog.Logger
+	listeners   serving.Group
 
 	mu        sync.Mutex // guards the rest
 	sessions  map[sessionKey]*targetSession
@@ -88,23 +93,25 @@ type target struct {
 	initiators []string
 }
 
-// NewServer checks a configuration. The storage stays the caller's, to close when nothing is being served.
-func NewServer(config Config) (*Server, error) {
+// NewServer makes a server of some targets. It serves nobody until it is given a listener. The storage stays the
+// caller's, to close after the server.
+func NewServer(targets []Target, config *ServerConfig) (*Server, error) {
+	config = cmp.Or(config, new(ServerConfig))
 	if err := config.CHAP.check(); err != nil {
 		return nil, err
-	} else if config.Timeout < 0 || config.MaxSessions < 0 || len(config.Targets) == 0 {
-		return nil, errors.New("a server needs a target, and its Timeout and MaxSessions cannot be negative")
+	} else if config.Timeout < 0 || config.MaxSessions < 0 || len(targets) == 0 {
+		return nil, driver.ErrInvalid.Errorf("a server needs a target, and its Timeout and MaxSessions cannot be negative")
 	}
 	s := &Server{
 		chap: config.CHAP.accounts(), timeout: cmp.Or(config.Timeout, 15*time.Second), maxSessions: cmp.Or(config.MaxSessions, 1024),
-		log: orDiscard(config.Logger), sessions: map[sessionKey]*targetSession{},
+		log: serving.Logger(config.Logger), sessions: map[sessionKey]*targetSession{},
 	}
-	for _, given := range config.Targets {
+	for _, given := range targets {
 		t, err := newTarget(&given)
 		if err != nil {
 			return nil, err
 		} else if s.find(t.Name) != nil {
-			return nil, fmt.Errorf("two targets have the name %s", t.Name)
+			return nil, driver.ErrInvalid.Errorf("two targets have the name %s", t.Name)
 		}
 		s.targets = append(s.targets, t)
 	}
@@ -112,12 +119,12 @@ func NewServer(config Config) (*Server, error) {
 }
 
 func newTarget(given *Target) (t *target, err error) {
-	t = &target{networks: slices.Clone(given.Networks), initiators: slices.Clone(given.Initiators)}
-	if t.Name, err = ParseName(cmp.Or(given.Name, DefaultTargetName())); err != nil {
+	t = &target{networks: slices.Clone(given.Allow), initiators: slices.Clone(given.AllowInitiators)}
+	if t.Name, err = iscsiaddr.ParseName(given.Name); err != nil {
 		return nil, err
 	}
 	for i, name := range t.initiators {
-		if t.initiators[i], err = ParseName(name); err != nil {
+		if t.initiators[i], err = iscsiaddr.ParseName(name); err != nil {
 			return nil, err
 		}
 	}
@@ -133,7 +140,7 @@ func newTarget(given *Target) (t *target, err error) {
 			err = fmt.Errorf("%q is there twice", d.ID)
 		}
 		if err != nil {
-			return nil, fmt.Errorf("LUN %d of %s: %w", number, t.Name, err)
+			return nil, driver.ErrInvalid.Errorf("LUN %d of %s: %w", number, t.Name, err)
 		}
 		var prompt disk.Prompt
 		if file, ok := d.Storage.(*fileStorage); ok {
@@ -152,62 +159,54 @@ func (s *Server) find(name string) *target {
 	return nil
 }
 
-// Serve serves iSER on a listener until the context ends, which is not an error, or the listener fails. It then ends
-// the listener's sessions, and returns when their commands have left the storage. The caller closes the listener.
+// Serve serves iSER until the context ends or the server is closed, which is no error, or the listener fails. It closes
+// the listener, ends the listener's sessions, and returns when their commands have left the storage.
 func (s *Server) Serve(ctx context.Context, listener *cm.Listener) error {
 	device := listener.Device()
-	return s.serve(ctx, typed(device.Info().Name, listener.Addr()), func(ctx context.Context) (opener, error) {
-		request, err := listener.Next(ctx)
-		return func(ctx context.Context) (mover.Conn, error) {
+	return serve(ctx, s, listener, address.Typed(device.Info().Name, listener.Addr()), listener.Next,
+		func(ctx context.Context, request *cm.Request) (mover.Conn, error) {
 			conn, err := mover.Accept(ctx, device, request)
 			if err != nil {
 				return nil, fmt.Errorf("cannot accept %v: %w", request.Peer, err)
 			}
 			return conn, nil
-		}, err
-	})
+		})
 }
 
-// ServeTCP is Serve for plain iSCSI.
-func (s *Server) ServeTCP(ctx context.Context, listener *net.TCPListener) error {
-	_ = listener.SetDeadline(time.Time{}) // Accept gives the same error
-	defer context.AfterFunc(ctx, func() { _ = listener.SetDeadline(time.Unix(1, 0)) })()
-	return s.serve(ctx, "tcp://"+listener.Addr().String(), func(ctx context.Context) (opener, error) {
-		const pause = 100 * time.Millisecond
-		for warned := false; ; warned = true {
-			conn, err := listener.AcceptTCP()
-			if err == nil || ctx.Err() != nil || errors.Is(err, net.ErrClosed) {
-				return tcpOpener(conn), err
-			} else if !warned { // out of descriptors, most likely
-				s.log.Warn("cannot accept connections for now", "cause", err)
+// ServeTCP is Serve for plain iSCSI. The listener's connections must be of type *net.TCPConn.
+func (s *Server) ServeTCP(ctx context.Context, listener net.Listener) error {
+	return serve(ctx, s, listener, "tcp://"+listener.Addr().String(), serving.TCP(listener, s.log),
+		func(_ context.Context, conn net.Conn) (mover.Conn, error) {
+			if socket, ok := conn.(*net.TCPConn); ok {
+				return mover.NewTCP(socket, mover.Target), nil
 			}
-			sleep(ctx, pause)
-		}
-	})
+			_ = conn.Close()
+			return nil, driver.ErrUnsupported.Errorf("iSCSI needs a *net.TCPConn, and the listener gave a %T", conn)
+		})
+}
+
+// Close stops all serving, and waits for that.
+func (s *Server) Close() error {
+	s.listeners.Close()
+	return nil
 }
 
 // opener finishes making a connection that a listener has heard of.
 type opener func(context.Context) (mover.Conn, error)
 
-func tcpOpener(conn *net.TCPConn) opener {
-	return func(context.Context) (mover.Conn, error) { return mover.NewTCP(conn, mover.Target), nil }
-}
-
-func (s *Server) serve(parent context.Context, portal string, next func(context.Context) (opener, error)) error {
-	var connections sync.WaitGroup
-	defer connections.Wait()
-	ctx, stop := context.WithCancel(parent)
-	defer stop()
-	defer s.publish(portal)()
-	for {
-		open, err := next(ctx)
-		if err != nil && parent.Err() != nil {
-			return nil
-		} else if err != nil {
+func serve[Peer any](ctx context.Context, s *Server, listener io.Closer, portal string,
+	next func(context.Context) (Peer, error), open func(context.Context, Peer) (mover.Conn, error),
+) error {
+	return s.listeners.Run(ctx, listener, func(ctx context.Context) error {
+		defer s.publish(portal)()
+		err := serving.Loop(ctx, next, func(ctx context.Context, peer Peer) {
+			s.connection(ctx, portal, func(ctx context.Context) (mover.Conn, error) { return open(ctx, peer) })
+		})
+		if err != nil {
 			return fmt.Errorf("cannot listen on %s any longer: %w", portal, err)
 		}
-		connections.Go(func() { s.connection(ctx, portal, open) })
-	}
+		return nil
+	})
 }
 
 // sleep reports whether the context has lasted.

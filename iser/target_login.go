@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 	"github.com/verbena-rdma/verbena/internal/wire/scsi"
 	"github.com/verbena-rdma/verbena/iser/internal/login"
@@ -38,13 +39,11 @@ func (s *Server) meet(evict context.CancelCauseFunc) (forget func()) {
 // lastWord is how long a peer has to read a refusal and hang up.
 const lastWord = 2 * time.Second
 
-var errStopping = errors.New("the server is stopping")
-
 // connection serves one from its start to its end.
-func (s *Server) connection(serving context.Context, portal string, open opener) {
-	ctx, cancel := context.WithCancelCause(context.WithoutCancel(serving))
+func (s *Server) connection(listening context.Context, portal string, open opener) {
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(listening))
 	defer cancel(nil)
-	defer context.AfterFunc(serving, func() { cancel(errStopping) })()
+	defer context.AfterFunc(listening, func() { cancel(serving.ErrStopping) })()
 	stalled := time.AfterFunc(s.timeout, func() { cancel(fmt.Errorf("the login did not end in %v", s.timeout)) })
 	defer stalled.Stop()
 	forget := s.meet(cancel)

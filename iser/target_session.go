@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/address"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/internal/status"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 	"github.com/verbena-rdma/verbena/internal/wire/scsi"
@@ -56,7 +58,7 @@ type targetSession struct {
 func newTargetSession(server *Server, conn mover.Conn, portal string) *targetSession {
 	_, peer := conn.Addrs()
 	s := &targetSession{
-		server: server, portal: portal, peer: typed(conn.Kind(), peer), conn: conn, window: 1,
+		server: server, portal: portal, peer: address.Typed(conn.Kind(), peer), conn: conn, window: 1,
 		closing: make(chan struct{}), ended: make(chan struct{}),
 	}
 	s.log, s.tasks = server.log.With("peer", s.peer), map[uint32]*task{}
@@ -98,7 +100,7 @@ func (s *targetSession) run() {
 	})
 	defer ticker.Stop()
 	cause := s.serve()
-	if !errors.Is(cause, errLoggedOut) && !errors.Is(cause, errStopping) && (s.target != nil || s.farewell != nil) { // Linux ends discovery by hanging up
+	if !errors.Is(cause, errLoggedOut) && !errors.Is(cause, serving.ErrStopping) && (s.target != nil || s.farewell != nil) { // Linux ends discovery by hanging up
 		level = slog.LevelWarn
 	}
 	s.log.Log(context.Background(), level, "session ended", "cause", cause, "commands", s.totals.Commands, "unanswered", len(s.tasks))

@@ -153,19 +153,19 @@ func TestSessionsAreLimited(t *testing.T) {
 	config.MaxSessions = 1
 	r := newRig(t, "tcp", config)
 	r.open()
-	_, err := r.initiator.Open(t.Context(), r.address())
+	_, err := Open(t.Context(), r.address(), r.initiator)
 	refusedWith(t, err, iscsi.NoResources)
 }
 
 func TestBadConfigurations(t *testing.T) {
 	disk := Disk{Storage: newMemory(block), Size: block, ID: "a"}
 	for want, targets := range map[string][]Target{
-		"needs a target": nil, "not an iSCSI name": {{Name: "disk"}}, "two targets": {{}, {}},
-		"at least one block": {{Disks: []Disk{{Storage: disk.Storage, Size: block - 1}}}},
-		"power of two":       {{Disks: []Disk{{Storage: disk.Storage, Size: 520, BlockSize: 520}}}},
-		"there twice":        {{Disks: slices.Repeat([]Disk{disk}, 2)}},
+		"needs a target": nil, "not an iSCSI name": {{Name: "disk"}}, "two targets": {{Name: diskName}, {Name: diskName}},
+		"at least one block": {{Name: diskName, Disks: []Disk{{Storage: disk.Storage, Size: block - 1}}}},
+		"power of two":       {{Name: diskName, Disks: []Disk{{Storage: disk.Storage, Size: 520, BlockSize: 520}}}},
+		"there twice":        {{Name: diskName, Disks: slices.Repeat([]Disk{disk}, 2)}},
 	} {
-		_, err := NewServer(Config{Targets: targets})
+		_, err := NewServer(targets, nil)
 		failsWith(t, err, want)
 	}
 }

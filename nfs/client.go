@@ -14,21 +14,18 @@ import (
 	"github.com/verbena-rdma/verbena/internal/wire/nfs3"
 )
 
-// ErrTimeout is matched by the error of a call that was given up on after ClientConfig.Timeout. An error from the
-// server matches the nearest syscall.Errno, and so fs.ErrNotExist and the like.
-var ErrTimeout = remote.ErrTimeout
-
 // ClientConfig is a client's options. The zero value, or nil, acts as this process's user and never gives up.
 type ClientConfig struct {
 	// Host makes the RDMA connections. The default is that of verbena.Dial.
 	Host *verbena.Host
 	// MountPort is the TCP port of the server's MOUNT service. By default the client finds it.
 	MountPort uint16
-	// Credits and Inline are as in rpcrdma.Config. Credits also limit a TCP connection's calls.
+	// Credits and Inline are as in rpcrdma.ClientConfig. Credits also limit a TCP connection's calls.
 	Credits, Inline int
 	// IOSize is the largest READ or WRITE, from 4 KiB to 8 MiB. The default is 1 MiB. The server may lower it.
 	IOSize int
 	// Timeout, if not 0, fails a call once the server has answered nothing for so long, reconnecting included.
+	// The error matches os.ErrDeadlineExceeded.
 	Timeout time.Duration
 	// ReplyTimeout is how long a reply is waited for before the call is sent again on a new connection.
 	// The default is a minute.
@@ -48,7 +45,8 @@ type User struct {
 // Client is a directory on a server. Any goroutine may call any method.
 //
 // Names are as in package io/fs, but need not be UTF-8. Symbolic links are followed within the export. Nothing is
-// cached, and no umask is applied.
+// cached, and no umask is applied. An error from the server matches the nearest syscall.Errno, and so fs.ErrNotExist
+// and the like.
 type Client struct {
 	remote *remote.Client
 	root   remote.Place

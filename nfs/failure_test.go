@@ -163,7 +163,7 @@ func TestAClientGivesUpAfterItsTimeout(t *testing.T) {
 		c := dialHastily(t, s.addr, config)
 		s.stop()
 		began := time.Now()
-		if _, err := c.Stat("."); !errors.Is(err, ErrTimeout) || time.Since(began) < config.Timeout {
+		if _, err := c.Stat("."); !errors.Is(err, os.ErrDeadlineExceeded) || time.Since(began) < config.Timeout {
 			t.Errorf("after %v: %v", time.Since(began), err)
 		}
 	})

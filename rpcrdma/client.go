@@ -58,23 +58,19 @@ type Client struct {
 	pending map[uint32]*flight
 }
 
-// Dial connects to a server through a function such as verbena.Dial. The context covers only connecting.
-func Dial(ctx context.Context, dial func(context.Context, string, *cm.Config) (*cm.Conn, error), addr string, config Config) (*Client, error) {
-	if err := config.Check(); err != nil {
+// Dial connects to a server, at an address of package verbena. The context bounds only the connecting.
+func Dial(ctx context.Context, addr string, config *ClientConfig) (*Client, error) {
+	config = cmp.Or(config, new(ClientConfig))
+	if err := rpckit.CheckSizes(config.Credits, config.Inline); err != nil {
 		return nil, err
 	}
-	// The sizes depend on the device, which the function chooses. So a first dial is abandoned before it sends anything.
-	var caps verbs.Caps
-	look := errors.New("only looking")
-	if _, err := dial(ctx, addr, &cm.Config{
-		QP:      verbs.QPConfig{SendDepth: 1, RecvDepth: 1},
-		Prepare: func(conn *cm.Conn) error { caps = conn.PD().Device().Caps(); return look },
-	}); !errors.Is(err, look) {
-		return nil, cmp.Or(err, driver.ErrInvalid.Errorf("the function that dials must pass its cm.Config on"))
+	device, to, err := config.Host.Route(ctx, addr)
+	if err != nil {
+		return nil, err
 	}
 	c := &Client{finished: make(chan struct{}), pending: map[uint32]*flight{}}
-	c.plan = config.plan(caps, false)
-	if _, err := dial(ctx, addr, c.config()); err != nil {
+	c.plan = offer{config.Credits, config.Inline, config.NoRemoteInvalidate}.plan(device.Caps(), false)
+	if _, err := cm.Dial(ctx, device, to, c.config()); err != nil {
 		return nil, err
 	}
 	c.connected()

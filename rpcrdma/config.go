@@ -15,17 +15,15 @@ package rpcrdma
 
 import (
 	"cmp"
+	"log/slog"
+	"net/netip"
 
-	"github.com/verbena-rdma/verbena/internal/driver"
-	"github.com/verbena-rdma/verbena/internal/wire/rdmamsg"
+	"github.com/verbena-rdma/verbena"
+	"github.com/verbena-rdma/verbena/internal/rpckit"
 	"github.com/verbena-rdma/verbena/verbs"
 )
 
 const (
-	defaultCredits, maxCredits = 128, 1024
-	defaultInline              = 8192
-	maxReceiveMemory           = 64 << 20
-
 	// maxSegments is how many segments a call may have in all. Linux needs one for each page at worst, and a few more.
 	maxSegments = 512
 	// maxSendDepth bounds the send queue. What does not fit waits for slots.
@@ -36,29 +34,40 @@ const (
 	pieces = 3
 )
 
-// Config is what one end offers. The zero value suits most programs.
-type Config struct {
+// ClientConfig is a client's options. The zero value, or nil, suits most programs.
+type ClientConfig struct {
+	// Host makes the connection. The default is that of verbena.Dial.
+	Host *verbena.Host
 	// Credits is how many calls may be in flight on a connection, up to 1024. The default is 128. The end that
 	// offers fewer decides, and a device with short queues lowers it.
 	Credits int
 	// Inline is the longest message that is sent or received without a chunk: a multiple of 1024, up to 256 KiB.
-	// The default is 8 KiB. The end that offers less decides.
+	// The default is 8 KiB. The end that offers less decides. Credits times Inline is at most 64 MiB.
 	Inline int
 	// NoRemoteInvalidate withholds the offer to have replies revoke the client's loans.
 	NoRemoteInvalidate bool
 }
 
-// Check returns the error that Dial or Serve would give for the config's values.
-func (c Config) Check() error {
-	switch {
-	case c.Credits < 0 || c.Credits > maxCredits:
-		return driver.ErrInvalid.Errorf("credits go from 1 to %d, not %d", maxCredits, c.Credits)
-	case c.Inline < 0 || c.Inline > rdmamsg.MaxInline || c.Inline%rdmamsg.MinInline != 0:
-		return driver.ErrInvalid.Errorf("the inline size is a multiple of 1024 up to 256 KiB, not %d", c.Inline)
-	case cmp.Or(c.Credits, defaultCredits)*cmp.Or(c.Inline, defaultInline) > maxReceiveMemory:
-		return driver.ErrInvalid.Errorf("the credits times the inline size are over 64 MiB; lower one of them")
-	}
-	return nil
+// ServerConfig is a server's options. The zero value, or nil, suits most programs.
+type ServerConfig struct {
+	// Credits, Inline and NoRemoteInvalidate are as in ClientConfig.
+	Credits, Inline    int
+	NoRemoteInvalidate bool
+	// MaxCall is the longest call, up to 16 MiB. A longer one gets ERR_CHUNK. The default is 1 MiB and 4 KiB.
+	MaxCall int
+	// TryHandle, if set, is offered a call first, on the goroutine that polls its connection. That saves waking
+	// another, but it must not block. If it returns false, having done nothing, the server's handler gets the call.
+	TryHandle func(*Exchange) bool
+	// Admit, if set, is asked about each client. Its error refuses the connection, and is shown to the client.
+	Admit func(peer netip.AddrPort) error
+	// Logger is told of each connection's end, with its cause. The default is to log nothing.
+	Logger *slog.Logger
+}
+
+// offer is what the two configs have in common.
+type offer struct {
+	credits, inline    int
+	noRemoteInvalidate bool
 }
 
 // plan is the sizes of one connection. Every queue's size is derived here, from its worst case.
@@ -74,9 +83,6 @@ type plan struct {
 	reads       int // READs in flight
 	grantSlots  int
 	maxMessage  int
-	// signalAll is for Linux's siw. It leaves the memory of an unsignalled WRITE with TCP, even after a later request
-	// has completed.
-	signalAll bool
 }
 
 // requesterSlots is what a call takes of the client's send queue: its SEND, and a loan for each segment.
@@ -86,12 +92,12 @@ func (p *plan) requesterSlots(segments int) int { return 1 + segments*p.grantSlo
 // holds two pieces, and the SEND. The call's READs are fewer, and are over by then.
 func responderSlots(segments int) int { return segments + pieces - 1 + 1 }
 
-func (c Config) plan(caps verbs.Caps, server bool) plan {
+func (o offer) plan(caps verbs.Caps, server bool) plan {
 	const reads = 64
 	depth := min(caps.MaxQueueDepth, caps.MaxCQDepth/2)
 	p := plan{
-		credits: min(cmp.Or(c.Credits, defaultCredits), max(depth-spareReceives, 1)), inline: cmp.Or(c.Inline, defaultInline),
-		remoteInvalidate: caps.RemoteInvalidate && !c.NoRemoteInvalidate, grantSlots: caps.GrantSlots, signalAll: caps.EarlyCompletion && caps.External,
+		credits: min(cmp.Or(o.credits, rpckit.DefaultCredits), max(depth-spareReceives, 1)), inline: cmp.Or(o.inline, rpckit.DefaultInline),
+		remoteInvalidate: caps.RemoteInvalidate && !o.noRemoteInvalidate, grantSlots: caps.GrantSlots,
 		sges: min(pieces, caps.MaxSGE), reads: min(reads, caps.MaxReads), maxMessage: int(min(caps.MaxMessage, 1<<30)),
 	}
 	p.receives, p.sendBuffers = min(p.credits+spareReceives, depth), 2*p.credits

@@ -53,10 +53,10 @@ func ticketOf(id uint64) ticket { return ticket{uint8(id >> 48), uint16(id >> 32
 
 // config has the receives posted before the peer can send.
 func (e *end) config() *cm.Config {
-	offer := rdmamsg.Private{RemoteInvalidate: e.remoteInvalidate, SendSize: e.inline, ReceiveSize: e.inline}
+	private := rdmamsg.Private{RemoteInvalidate: e.remoteInvalidate, SendSize: e.inline, ReceiveSize: e.inline}
 	return &cm.Config{
 		QP:          verbs.QPConfig{SendDepth: e.sendDepth, RecvDepth: e.receives, MaxSGE: e.sges},
-		PrivateData: offer.Append(nil), InitiatorDepth: e.reads, ResponderResources: e.reads,
+		PrivateData: private.Append(nil), InitiatorDepth: e.reads, ResponderResources: e.reads,
 		Prepare: func(conn *cm.Conn) (err error) {
 			e.conn = conn
 			e.memory, err = conn.PD().Allocate((e.receives+e.sendBuffers)*e.inline+4, verbs.LocalWrite)

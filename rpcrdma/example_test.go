@@ -15,8 +15,7 @@ import (
 // A real program's messages would have the headers of ONC RPC after the XID.
 func Example() {
 	const size = 64 << 10
-	ctx, stop := context.WithCancel(context.Background())
-	defer stop()
+	ctx := context.Background()
 	var host verbena.Host
 	defer host.Close()
 
@@ -24,14 +23,18 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	server := &rpcrdma.Server{Handle: func(_ context.Context, x *rpcrdma.Exchange) {
+	server, err := rpcrdma.NewServer(func(_ context.Context, x *rpcrdma.Exchange) {
 		x.Reply = binary.BigEndian.AppendUint32(append(x.Reply, x.Call[:4]...), size) // the XID, and the result's length
 		x.Result = x.Buffer(size)
 		copy(x.Result, bytes.Repeat([]byte("rdma"), size/4))
-	}}
+	}, nil)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer server.Close()
 	go func() { _ = server.Serve(ctx, listener) }()
 
-	client, err := rpcrdma.Dial(ctx, host.Dial, "iwarp://"+listener.Addr().String(), rpcrdma.Config{})
+	client, err := rpcrdma.Dial(ctx, "iwarp://"+listener.Addr().String(), &rpcrdma.ClientConfig{Host: &host})
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -26,7 +26,7 @@ func TestF2a_RepliesInvalidateOnlyIfBothEndsOffer(t *testing.T) {
 			{&rdmamsg.Private{SendSize: 1024, ReceiveSize: 1024}, true, false},
 			{nil, true, false},
 		} {
-			b := bareClient(t, serve(t, newHost(t), device, &Server{Config: Config{NoRemoteInvalidate: !test.server}}), test.client)
+			b := bareClient(t, serve(t, newHost(t), device, &setup{ServerConfig: ServerConfig{NoRemoteInvalidate: !test.server}}), test.client)
 			h, sink := header(7), make([]byte, 104)
 			h.Writes = []rdmamsg.Chunk{{b.lend(sink[:100]), b.lend(sink[100:])}}
 			b.send(append(h.Append(nil), question{result: 99}.message(7)...))
@@ -51,7 +51,7 @@ func begin(t *testing.T, c *Client, b *bare, xid uint32) (rdmamsg.Header, *Call,
 
 func TestF2b_LoansEndBeforeTheCallerHasItsBufferBack(t *testing.T) {
 	for segment := range 2 { // the first is invalidated by the reply, and the second by the client
-		c, b := bareServer(t, "roce", Config{})
+		c, b := bareServer(t, "roce", ClientConfig{})
 		h, call, result := begin(t, c, b, 7)
 		chunk := h.Writes[0]
 		if chunk[0].Key == chunk[1].Key {
@@ -72,7 +72,7 @@ func TestF2b_LoansEndBeforeTheCallerHasItsBufferBack(t *testing.T) {
 }
 
 func TestF2a_AReplyMayInvalidateOnlyItsOwnKey(t *testing.T) {
-	c, b := bareServer(t, "shm", Config{})
+	c, b := bareServer(t, "shm", ClientConfig{})
 	_, _, first := begin(t, c, b, 1)
 	reply := header(1)
 	b.send(xdr.Uint32(reply.Append(nil), 1))
@@ -89,7 +89,7 @@ func TestF2a_AReplyMayInvalidateOnlyItsOwnKey(t *testing.T) {
 }
 
 func TestRepliesThatLie(t *testing.T) {
-	c, b := bareServer(t, "shm", Config{})
+	c, b := bareServer(t, "shm", ClientConfig{})
 	for name, lie := range map[string]func(*rdmamsg.Header){
 		"too long":    func(h *rdmamsg.Header) { h.Writes[0][1].Length++ },
 		"a gap":       func(h *rdmamsg.Header) { h.Writes[0][0].Length-- },
@@ -110,8 +110,8 @@ func TestRepliesThatLie(t *testing.T) {
 }
 
 func TestMalformedCallsGetTheRFCsErrors(t *testing.T) {
-	addr := serve(t, newHost(t), "roce", &Server{Config: Config{Credits: 2, Inline: bareSize}})
-	b, other := bareClient(t, addr, nil), dial(t, newHost(t), addr, Config{})
+	addr := serve(t, newHost(t), "roce", &setup{ServerConfig: ServerConfig{Credits: 2, Inline: bareSize}})
+	b, other := bareClient(t, addr, nil), dial(t, newHost(t), addr, ClientConfig{})
 	good, lent := question{}.message(5), b.lend(make([]byte, 64))
 	with := func(change func(*rdmamsg.Header)) []byte {
 		h := header(5)
@@ -162,7 +162,7 @@ func TestMalformedCallsGetTheRFCsErrors(t *testing.T) {
 }
 
 func TestR14_ChunksOfAnySize(t *testing.T) {
-	b := bareClient(t, serve(t, newHost(t), "iwarp", new(Server)), nil)
+	b := bareClient(t, serve(t, newHost(t), "iwarp", new(setup)), nil)
 	for _, test := range []struct {
 		chunk, filler int
 		want          rdmamsg.Type
@@ -176,14 +176,14 @@ func TestR14_ChunksOfAnySize(t *testing.T) {
 			t.Errorf("%+v gets %+v", test, reply)
 		}
 	}
-	c := dial(t, newHost(t), serve(t, newHost(t), "shm", new(Server)), Config{})
+	c := dial(t, newHost(t), serve(t, newHost(t), "shm", new(setup)), ClientConfig{})
 	if err := (question{result: 20_001, sink: []int{20_000}}).ask(patient(t), c); !errors.Is(err, ErrChunk) {
 		t.Errorf("a Write chunk that is too small gives %v", err)
 	}
 }
 
 func TestF4d_AServerStopsTryingAChunkThatKeepsFailing(t *testing.T) {
-	addr, host := serve(t, newHost(t), "roce", new(Server)), newHost(t)
+	addr, host := serve(t, newHost(t), "roce", new(setup)), newHost(t)
 	for try := range 20 { // the server may hear of a disconnect before it hears of the refusal
 		b, h := &bare{t: t}, header(3)
 		_, err := host.Dial(patient(t), addr, b.config(nil))

@@ -71,7 +71,7 @@ func (j *job) screen() step {
 		err = rdmamsg.ErrVersion
 	}
 	if err == nil {
-		j.moves, j.size, err = layOut(j.moves[:0], h, len(payload), j.c.server.maxCall())
+		j.moves, j.size, err = layOut(j.moves[:0], h, len(payload), j.c.server.config.MaxCall)
 	}
 	if err != nil {
 		return j.refuse(err)
@@ -119,7 +119,7 @@ func (j *job) run(next step) {
 	}
 	if next == toHandle {
 		j.offer(false)
-		j.c.server.Handle(j.c.life, &j.Exchange)
+		j.c.server.handle(j.c.life, &j.Exchange)
 		next = j.compose()
 	}
 	if next == toPost {
@@ -170,10 +170,10 @@ func (j *job) offer(hurried bool) {
 }
 
 func (j *job) try() bool {
-	if j.c.server.TryHandle == nil {
+	if j.c.server.config.TryHandle == nil {
 		return false
 	}
-	if j.offer(true); j.c.server.TryHandle(&j.Exchange) {
+	if j.offer(true); j.c.server.config.TryHandle(&j.Exchange) {
 		return true
 	}
 	j.c.replies.Put(j.out)
@@ -218,7 +218,7 @@ func (j *job) post(last uint8, thenWaitsFor string) {
 // seal has the completion of the last of some requests free the slots of all.
 func (j *job) seal(requests []verbs.SendWR, kind uint8) []verbs.SendWR {
 	for i := range requests {
-		requests[i].ID, requests[i].Unsignaled = ticket{partDone, 0, j.index}.id(), !j.c.signalAll
+		requests[i].ID, requests[i].Unsignaled = ticket{partDone, 0, j.index}.id(), true
 	}
 	last := &requests[len(requests)-1]
 	last.ID, last.Unsignaled = ticket{kind, uint16(len(requests)), j.index}.id(), false

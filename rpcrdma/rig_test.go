@@ -62,16 +62,23 @@ func listen(t *testing.T, host *verbena.Host, device string) (*cm.Listener, stri
 	return listener, address.Typed(device, listener.Addr())
 }
 
+type setup struct {
+	ServerConfig
+	Handle func(context.Context, *Exchange)
+}
+
 // serve starts a server, whose handler is by default answer.
-func serve(t *testing.T, host *verbena.Host, device string, s *Server) string {
+func serve(t *testing.T, host *verbena.Host, device string, s *setup) string {
 	if s.Handle == nil {
 		s.Handle = func(_ context.Context, x *Exchange) { answer(x) }
 		s.TryHandle = func(x *Exchange) bool { return x.Call[3]%2 == 0 && answer(x) }
 	}
+	server, err := NewServer(s.Handle, &s.ServerConfig)
+	check(t, err)
 	listener, addr := listen(t, host, device)
 	var serving sync.WaitGroup
 	serving.Go(func() {
-		if err := s.Serve(t.Context(), listener); err != nil {
+		if err := server.Serve(t.Context(), listener); err != nil {
 			t.Error(err)
 		}
 	})
@@ -79,8 +86,9 @@ func serve(t *testing.T, host *verbena.Host, device string, s *Server) string {
 	return addr
 }
 
-func dial(t *testing.T, host *verbena.Host, addr string, config Config) *Client {
-	c, err := Dial(patient(t), host.Dial, addr, config)
+func dial(t *testing.T, host *verbena.Host, addr string, config ClientConfig) *Client {
+	config.Host = host
+	c, err := Dial(patient(t), addr, &config)
 	check(t, err)
 	t.Cleanup(func() { _ = c.Close() })
 	return c
@@ -216,7 +224,7 @@ func bareClient(t *testing.T, addr string, offer *rdmamsg.Private) *bare {
 }
 
 // bareServer returns a client and the other end of its connection.
-func bareServer(t *testing.T, device string, config Config) (*Client, *bare) {
+func bareServer(t *testing.T, device string, config ClientConfig) (*Client, *bare) {
 	listener, addr := listen(t, newHost(t), device)
 	b, accepted := &bare{t: t}, make(chan error, 1)
 	go func() {

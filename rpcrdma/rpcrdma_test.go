@@ -36,7 +36,7 @@ func TestEveryShapeOfMessage(t *testing.T) {
 			return list
 		}
 		for _, inline := range [][2]int{{1024, 0}, {0, 4096}, {0, 0}} {
-			c := dial(t, newHost(t), serve(t, newHost(t), device, &Server{Config: Config{Inline: inline[0]}}), Config{Inline: inline[1]})
+			c := dial(t, newHost(t), serve(t, newHost(t), device, &setup{ServerConfig: ServerConfig{Inline: inline[0]}}), ClientConfig{Inline: inline[1]})
 			for range rounds {
 				q := question{filler: size(), replyFiller: size(), result: size(), data: segments(size())}
 				if random.IntN(4) > 0 {
@@ -50,10 +50,10 @@ func TestEveryShapeOfMessage(t *testing.T) {
 
 func TestOnASmallCard(t *testing.T) {
 	const small = "limit:max_queue_depth=8,max_sge=1,max_reads=1,max_inline=0,max_message=10000,remote_invalidate=0"
-	c := dial(t, newHost(t), serve(t, newHost(t, small), "roce", new(Server)), Config{})
+	c := dial(t, newHost(t), serve(t, newHost(t, small), "roce", new(setup)), ClientConfig{})
 	many := slices.Repeat([]int{1001}, 40)
 	crowd(t, c, 12, 2, question{result: 60_000, data: many, sink: append(many, 30_000)})
-	c = dial(t, newHost(t, small), serve(t, newHost(t), "roce", new(Server)), Config{})
+	c = dial(t, newHost(t, small), serve(t, newHost(t), "roce", new(setup)), ClientConfig{})
 	if crowd(t, c, 12, 2, question{result: 100}); c.credits != 6 {
 		t.Errorf("with 8 receives it has %d credits", c.credits)
 	}
@@ -63,11 +63,11 @@ const slowCompletions = "delay:call=complete,time=2ms"
 
 func TestF2c_AFloodOfInlineCallsWaitsForSlots(t *testing.T) {
 	const shallow = "limit:max_queue_depth=16"
-	c := dial(t, newHost(t, shallow, slowCompletions), serve(t, newHost(t, shallow, slowCompletions), "roce", new(Server)), Config{})
+	c := dial(t, newHost(t, shallow, slowCompletions), serve(t, newHost(t, shallow, slowCompletions), "roce", new(setup)), ClientConfig{})
 	crowd(t, c, 200, 3, question{})
 
 	// Without the counting, this is what a flood would meet.
-	b := bareClient(t, serve(t, newHost(t), "roce", new(Server)), nil)
+	b := bareClient(t, serve(t, newHost(t), "roce", new(setup)), nil)
 	var refused *verbs.PostError
 	err := b.conn.QP().PostSend(make([]verbs.SendWR, verbs.DefaultDepth+5)...)
 	if !errors.As(err, &refused) || !errors.Is(err, verbs.ErrQueueFull) || refused.Index != verbs.DefaultDepth {
@@ -76,10 +76,10 @@ func TestF2c_AFloodOfInlineCallsWaitsForSlots(t *testing.T) {
 }
 
 func TestF4a_CallsReserveTheirWorstCase(t *testing.T) {
-	for _, credits := range []int{4, maxCredits} {
+	for _, credits := range []int{4, 1024} {
 		t.Run(fmt.Sprint(credits), func(t *testing.T) {
-			config, depth := Config{Credits: credits, Inline: 1024}, fmt.Sprint("limit:max_queue_depth=", credits+spareReceives)
-			c := dial(t, newHost(t, depth, slowCompletions), serve(t, newHost(t, depth, slowCompletions), "roce", &Server{Config: config}), config)
+			config, depth := ClientConfig{Credits: credits, Inline: 1024}, fmt.Sprint("limit:max_queue_depth=", credits+spareReceives)
+			c := dial(t, newHost(t, depth, slowCompletions), serve(t, newHost(t, depth, slowCompletions), "roce", &setup{ServerConfig: ServerConfig{Credits: credits, Inline: config.Inline}}), config)
 			crowd(t, c, credits+20, 1+8/credits, question{filler: 1100, replyFiller: 1100, result: 1500, data: []int{1000, 7, 500}, sink: []int{1000, 400, 100}})
 			if granted, inUse := c.Credits(); granted != credits || inUse != 0 || c.Err() != nil {
 				t.Errorf("%d credits of %d are in use: %v", inUse, granted, c.Err())
@@ -92,7 +92,7 @@ var unevenRead = question{result: 16384 + 108, sink: []int{16384, 108}}
 
 func TestF4b_UnevenSegmentsAreFilled(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, device string) {
-		c := dial(t, newHost(t), serve(t, newHost(t), device, new(Server)), Config{})
+		c := dial(t, newHost(t), serve(t, newHost(t), device, new(setup)), ClientConfig{})
 		crowd(t, c, 8, 4, unevenRead)
 		var pages []int
 		for i := range 257 {
@@ -115,7 +115,7 @@ func TestF4e_TheReceiverHasHalfTheSendersSpeed(t *testing.T) {
 	}
 	fast, slow := newHost(t), newHost(t)
 	fast.Capture, slow.Capture, slow.SocketBuffer = perPacket(20*time.Microsecond), perPacket(40*time.Microsecond), 64<<10
-	crowd(t, dial(t, slow, serve(t, fast, "roce", new(Server)), Config{}), 64, 4, unevenRead)
+	crowd(t, dial(t, slow, serve(t, fast, "roce", new(setup)), ClientConfig{}), 64, 4, unevenRead)
 }
 
 func TestF5d_ManyCallersShareFewCredits(t *testing.T) {
@@ -127,7 +127,7 @@ func TestF5d_ManyCallersShareFewCredits(t *testing.T) {
 			for i := range rounds {
 				rounds[i] = make(chan struct{})
 			}
-			s := &Server{Config: Config{Credits: credits}, Handle: func(ctx context.Context, x *Exchange) {
+			s := &setup{ServerConfig: ServerConfig{Credits: credits}, Handle: func(ctx context.Context, x *Exchange) {
 				if n := int(arrived.Add(1)) - 2; n >= 0 && n%credits == credits-1 {
 					close(rounds[n/credits])
 				} else if n >= 0 {
@@ -138,7 +138,7 @@ func TestF5d_ManyCallersShareFewCredits(t *testing.T) {
 				}
 				answer(x)
 			}}
-			c := dial(t, newHost(t), serve(t, newHost(t), device, s), Config{})
+			c := dial(t, newHost(t), serve(t, newHost(t), device, s), ClientConfig{})
 			if granted, _ := c.Credits(); granted != 1 {
 				t.Errorf("it starts with %d credits", granted)
 			}
@@ -150,7 +150,7 @@ func TestF5d_ManyCallersShareFewCredits(t *testing.T) {
 
 func TestACallEndsWithItsContextOrItsConnection(t *testing.T) {
 	entered, proceed := make(chan struct{}, 2), make(chan struct{})
-	addr := serve(t, newHost(t), "shm", &Server{Handle: func(ctx context.Context, x *Exchange) {
+	addr := serve(t, newHost(t), "shm", &setup{Handle: func(ctx context.Context, x *Exchange) {
 		select {
 		case entered <- struct{}{}:
 		default:
@@ -162,7 +162,7 @@ func TestACallEndsWithItsContextOrItsConnection(t *testing.T) {
 		}
 	}})
 	ctx, cancel := context.WithCancel(t.Context())
-	c := dial(t, newHost(t), addr, Config{})
+	c := dial(t, newHost(t), addr, ClientConfig{})
 	go func() { <-entered; cancel() }()
 	if err := (question{}).ask(ctx, c); !errors.Is(err, context.Canceled) {
 		t.Errorf("a cancelled call gives %v", err)
@@ -170,7 +170,7 @@ func TestACallEndsWithItsContextOrItsConnection(t *testing.T) {
 	if _, inUse := c.Credits(); inUse != 1 {
 		t.Error("its credit was freed before its reply came")
 	}
-	other := dial(t, newHost(t), addr, Config{})
+	other := dial(t, newHost(t), addr, ClientConfig{})
 	go func() { <-entered; _ = other.Close() }()
 	if err := unevenRead.ask(patient(t), other); !errors.Is(err, ErrLost) || !errors.Is(err, verbs.ErrClosed) {
 		t.Errorf("a call on a connection that closes gives %v", err)
@@ -180,13 +180,13 @@ func TestACallEndsWithItsContextOrItsConnection(t *testing.T) {
 }
 
 func TestARefusalSaysWhy(t *testing.T) {
-	addr := serve(t, newHost(t), "roce", &Server{Admit: func(netip.AddrPort) error { return errors.New("not today") }})
-	_, err := Dial(patient(t), newHost(t).Dial, addr, Config{})
+	addr := serve(t, newHost(t), "roce", &setup{ServerConfig: ServerConfig{Admit: func(netip.AddrPort) error { return errors.New("not today") }}})
+	_, err := Dial(patient(t), addr, &ClientConfig{Host: newHost(t)})
 	if rejected, ok := errors.AsType[*cm.RejectError](err); !ok || !strings.HasPrefix(string(rejected.PrivateData), "not today") {
 		t.Errorf("got %v", err)
 	}
-	for _, config := range []Config{{Credits: -1}, {Credits: 1025}, {Inline: 1000}, {Inline: 512 << 10}, {Credits: 1024, Inline: 256 << 10}} {
-		if _, err := Dial(patient(t), newHost(t).Dial, addr, config); !errors.Is(err, verbs.ErrInvalid) {
+	for _, config := range []ClientConfig{{Credits: -1}, {Credits: 1025}, {Inline: 1000}, {Inline: 512 << 10}, {Credits: 1024, Inline: 256 << 10}} {
+		if _, err := Dial(patient(t), addr, &config); !errors.Is(err, verbs.ErrInvalid) {
 			t.Errorf("%+v gives %v", config, err)
 		}
 	}

@@ -7,12 +7,12 @@ import (
 	"log/slog"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 
 	"github.com/verbena-rdma/verbena/cm"
 	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/rpckit"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/verbs"
 )
 
@@ -29,82 +29,66 @@ type Exchange struct {
 	Result []byte
 	// Buffer returns up to 16 MiB of registered memory for Result or for a long Reply, with old data in it.
 	// An exchange has one buffer, so a second call takes the first one back. It waits while the connection has its
-	// share of memory in use. It returns nil if the connection ends, and in TryHandle in place of waiting.
+	// share of memory in use. It returns nil if the connection ends, and in ServerConfig.TryHandle in place of waiting.
 	Buffer func(size int) []byte
 }
 
-// Server answers calls. Do not change its fields once it serves.
+// Server answers calls, on any number of listeners.
 type Server struct {
-	Config
-	// Handle answers a call, on a goroutine of its own. The context ends with the connection.
-	Handle func(context.Context, *Exchange)
-	// TryHandle, if set, is offered a call first, on the goroutine that polls its connection. That saves waking
-	// another, but it must not block. If it returns false, having done nothing, Handle gets the call.
-	TryHandle func(*Exchange) bool
-	// MaxCall is the longest call, up to 16 MiB. A longer one gets ERR_CHUNK. The default is 1 MiB and 4 KiB.
-	MaxCall int
-	// Admit, if set, is asked about each client. Its error refuses the connection, and is shown to the client.
-	Admit func(peer netip.AddrPort) error
-	// Logger is told of each connection's end, with its cause. The default is to log nothing.
-	Logger *slog.Logger
+	handle    func(context.Context, *Exchange)
+	config    ServerConfig
+	listeners serving.Group
 
 	mu     sync.Mutex
 	faults map[callID]int // how often a call's chunks have cost it a connection
 }
 
-// Serve serves a listener's clients until the context ends, and returns once they are disconnected and their
-// handlers have returned. It can be called for several listeners at once. `verbena status` shows each.
-func (s *Server) Serve(ctx context.Context, listener *cm.Listener) error {
-	if s.Handle == nil || s.MaxCall < 0 || s.MaxCall > rpckit.MaxBuffer {
-		return driver.ErrInvalid.Errorf("a server needs Handle, and a MaxCall of at most 16 MiB")
-	} else if err := s.Check(); err != nil {
-		return err
+// NewServer makes a server that has each call answered by handle, on a goroutine of its own. The handler's context ends
+// with the connection. The server serves nobody until it is given a listener.
+func NewServer(handle func(context.Context, *Exchange), config *ServerConfig) (*Server, error) {
+	s := &Server{handle: handle, config: *cmp.Or(config, new(ServerConfig))}
+	c := &s.config
+	if handle == nil || c.MaxCall < 0 || c.MaxCall > rpckit.MaxBuffer {
+		return nil, driver.ErrInvalid.Errorf("a server needs a handler, and a MaxCall of at most 16 MiB")
+	} else if err := rpckit.CheckSizes(c.Credits, c.Inline); err != nil {
+		return nil, err
 	}
-	ledger := rpckit.OpenLedger("server", address.Typed(listener.Device().Info().Name, listener.Addr()))
-	defer ledger.Close()
-	var sessions sync.WaitGroup
-	var count atomic.Int32
-	defer sessions.Wait()
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	for {
-		request, err := listener.Next(ctx)
-		if ctx.Err() != nil && err != nil {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		log := rpckit.Logger(s.Logger).With("peer", request.Peer)
-		if err := s.objection(request, int(count.Load())); err != nil {
-			words := []byte(err.Error())
-			_ = request.Reject(words[:min(len(words), listener.Device().Caps().MaxRejectData)]) // it can only have been withdrawn
-			ledger.Failed(err)
-			log.Warn("client refused", "cause", err)
-			continue
-		}
-		count.Add(1)
-		sessions.Go(func() {
-			defer count.Add(-1)
-			c := &session{server: s, ledger: ledger, log: log}
-			c.plan = s.plan(listener.Device().Caps(), true)
-			ledger.Left(log, c.run(ctx, request))
-		})
-	}
+	c.MaxCall, c.Logger = cmp.Or(c.MaxCall, 1<<20+4096), serving.Logger(c.Logger)
+	return s, nil
 }
 
-func (s *Server) objection(request *cm.Request, connections int) error {
-	switch {
-	case request.Type != verbs.RC:
-		return fmt.Errorf("RPC needs an RC connection, not %v", request.Type)
-	case connections >= rpckit.MaxConnections:
-		return fmt.Errorf("the server has its limit of %d connections", rpckit.MaxConnections)
-	case s.Admit != nil:
-		return s.Admit(request.Peer)
-	}
+// Serve serves a listener's clients until the context ends or the server is closed, which is no error, or the listener
+// fails. It closes the listener, and returns once the clients are disconnected and their handlers have returned.
+// `verbena status` shows each listener.
+func (s *Server) Serve(ctx context.Context, listener *cm.Listener) error {
+	return s.listeners.Run(ctx, listener, func(ctx context.Context) error {
+		caps := listener.Device().Caps()
+		ledger := rpckit.OpenLedger("server", address.Typed(listener.Device().Info().Name, listener.Addr()))
+		defer ledger.Close()
+		door := rpckit.Door{Ledger: ledger, Logger: s.config.Logger, Admit: s.config.Admit}
+		return serving.Loop(ctx, listener.Next, func(ctx context.Context, request *cm.Request) {
+			refuse := func(why error) {
+				words := []byte(why.Error())
+				_ = request.Reject(words[:min(len(words), caps.MaxRejectData)]) // it can only have been withdrawn
+			}
+			if request.Type != verbs.RC {
+				door.Refuse(request.Peer, fmt.Errorf("RPC needs an RC connection, not %v", request.Type), refuse)
+				return
+			}
+			door.Enter(request.Peer, refuse, func(log *slog.Logger) error {
+				c := &session{server: s, ledger: ledger, log: log}
+				c.plan = offer{s.config.Credits, s.config.Inline, s.config.NoRemoteInvalidate}.plan(caps, true)
+				return c.run(ctx, request)
+			})
+		})
+	})
+}
+
+// Close stops all serving, and waits for that.
+func (s *Server) Close() error {
+	s.listeners.Close()
 	return nil
 }
-
-func (s *Server) maxCall() int { return cmp.Or(s.MaxCall, 1<<20+4096) }
 
 type callID struct {
 	client netip.Addr

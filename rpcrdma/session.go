@@ -10,6 +10,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/cm"
 	"github.com/verbena-rdma/verbena/internal/rpckit"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/verbs"
 )
 
@@ -35,12 +36,12 @@ type session struct {
 // run returns why the connection ended.
 func (c *session) run(ctx context.Context, request *cm.Request) error {
 	if _, err := request.Accept(ctx, c.config()); ctx.Err() != nil && err != nil {
-		return rpckit.ErrStopping
+		return serving.ErrStopping
 	} else if err != nil {
 		return err
 	}
 	c.connected()
-	defer context.AfterFunc(ctx, func() { c.fail(rpckit.ErrStopping) })()
+	defer context.AfterFunc(ctx, func() { c.fail(serving.ErrStopping) })()
 	c.log.Debug("client connected", "inline", c.threshold, "remote_invalidate", c.invalidates())
 	// An iWARP card fills a READ's sink as a peer would. The PD is this connection's alone.
 	c.calls, c.replies = rpckit.NewPool(c.conn.PD(), verbs.LocalWrite|verbs.RemoteWrite), rpckit.NewPool(c.conn.PD(), verbs.LocalWrite)

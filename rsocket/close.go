@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/verbena-rdma/verbena/cm"
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/wire/rs"
 )
 
@@ -20,7 +21,7 @@ func (c *Conn) CloseWrite() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
-		return c.opError("close", net.ErrClosed)
+		return c.opError("close", errClosed)
 	}
 	if out := &c.out; !out.shut {
 		out.shut, out.farewell = true, append(out.farewell, rs.Shutdown)
@@ -36,7 +37,7 @@ func (c *Conn) CloseRead() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
-		return c.opError("close", net.ErrClosed)
+		return c.opError("close", errClosed)
 	}
 	c.in.shut = true
 	c.wake()
@@ -55,7 +56,7 @@ func (c *Conn) close(reset bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
-		return c.opError("close", net.ErrClosed)
+		return c.opError("close", errClosed)
 	}
 	in, out := &c.in, &c.out
 	c.closed = true
@@ -100,7 +101,7 @@ func (c *Conn) deliver(patience time.Duration) bool {
 func (c *Conn) release() {
 	c.closed, c.released = true, true
 	if c.failure == nil {
-		c.failure = resetError{net.ErrClosed}
+		c.failure = resetError{errClosed}
 	}
 	for _, timer := range [...]*time.Timer{c.in.deadline.timer, c.out.deadline.timer, c.out.flusher, c.idle.timer} {
 		stop(timer)
@@ -124,3 +125,6 @@ func (c *Conn) Wait() error {
 	}
 	return nil
 }
+
+// errClosed matches net.ErrClosed, and has its words, which some programs look for.
+var errClosed = driver.ErrClosed.Errorf("%w", net.ErrClosed)

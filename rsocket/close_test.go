@@ -88,7 +88,7 @@ const victimVariable = "RSOCKET_TEST_VICTIM"
 
 // victim is a second process. It writes a little, says so, and waits for a signal.
 func victim(addr string) {
-	c, err := Dial(context.Background(), addr)
+	c, err := Dial(context.Background(), addr, nil)
 	if err == nil {
 		err = write(c, pattern(100_000))
 	}
@@ -98,7 +98,7 @@ func victim(addr string) {
 }
 
 func startVictim(t *testing.T, config *Config, scheme string) (*Conn, *os.Process) {
-	l, err := config.Listen(t.Context(), freeAddr(scheme))
+	l, err := Listen(t.Context(), freeAddr(scheme), config)
 	check(t, err)
 	defer l.Close()
 	cmd := exec.Command(os.Args[0])

@@ -35,7 +35,7 @@ func TestNetConn(t *testing.T) {
 func TestHTTP2OverTLS(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, scheme string) {
 		config := newConfig(t)
-		l, err := config.Listen(t.Context(), freeAddr(scheme))
+		l, err := Listen(t.Context(), freeAddr(scheme), config)
 		check(t, err)
 		server := &httptest.Server{Listener: l, EnableHTTP2: true, Config: &http.Server{
 			Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) }),
@@ -45,7 +45,7 @@ func TestHTTP2OverTLS(t *testing.T) {
 		transport := server.Client().Transport.(*http.Transport)
 		transport.TLSClientConfig.ServerName, transport.MaxConnsPerHost = "example.com", 1 // the name in its certificate
 		transport.DialContext = func(ctx context.Context, _, addr string) (net.Conn, error) {
-			return config.Dial(ctx, scheme+"://"+addr)
+			return Dial(ctx, scheme+"://"+addr, config)
 		}
 		var calls sync.WaitGroup
 		for i := range 8 {
@@ -243,10 +243,10 @@ func TestTheDataPathAllocatesNothing(t *testing.T) {
 func TestR13_ConnectingCompletesBeforeAccept(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, scheme string) {
 		config := newConfig(t)
-		l, err := config.Listen(t.Context(), freeAddr(scheme))
+		l, err := Listen(t.Context(), freeAddr(scheme), config)
 		check(t, err)
 		defer l.Close()
-		c, err := config.Dial(t.Context(), dialable(l))
+		c, err := Dial(t.Context(), dialable(l), config)
 		check(t, err)
 		data := pattern(500_000)
 		check(t, cmp.Or(write(c, data), c.Close()))
@@ -263,9 +263,9 @@ func TestR13_ConnectingCompletesBeforeAccept(t *testing.T) {
 func TestClosingAListener(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, scheme string) {
 		config := newConfig(t)
-		l, err := config.Listen(t.Context(), freeAddr(scheme))
+		l, err := Listen(t.Context(), freeAddr(scheme), config)
 		check(t, err)
-		waiting, err := config.Dial(t.Context(), dialable(l))
+		waiting, err := Dial(t.Context(), dialable(l), config)
 		check(t, err)
 		defer waiting.Close()
 		check(t, l.Close())
@@ -273,10 +273,10 @@ func TestClosingAListener(t *testing.T) {
 		_, err = l.Accept()
 		wantError(t, err, net.ErrClosed)
 		wantError(t, l.Close(), net.ErrClosed)
-		_, err = config.Dial(t.Context(), dialable(l))
+		_, err = Dial(t.Context(), dialable(l), config)
 		wantError(t, err, syscall.ECONNREFUSED)
 
-		l, err = config.Listen(t.Context(), dialable(l))
+		l, err = Listen(t.Context(), dialable(l), config)
 		check(t, err)
 		wait := later(func() error { _, err := l.Accept(); return err })
 		check(t, l.Close())
@@ -288,7 +288,7 @@ func TestClosingTheHostEndsEveryWait(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, scheme string) {
 		config := newConfig(t)
 		a, _ := connect(t, config, freeAddr(scheme))
-		l, err := config.Listen(t.Context(), freeAddr(scheme))
+		l, err := Listen(t.Context(), freeAddr(scheme), config)
 		check(t, err)
 		defer l.Close()
 		reading, accepting := later(func() error { return readOne(a) }), later(func() error { _, err := l.Accept(); return err })
@@ -300,8 +300,8 @@ func TestClosingTheHostEndsEveryWait(t *testing.T) {
 }
 
 func TestABadBufferIsRefused(t *testing.T) {
-	_, err := (&Config{Buffer: 100}).Dial(t.Context(), freeAddr("shm")+":1")
+	_, err := Dial(t.Context(), freeAddr("shm")+":1", &Config{Buffer: 100})
 	wantError(t, err, verbs.ErrInvalid, "16 KiB")
-	_, err = (&Config{Buffer: -1}).Listen(t.Context(), freeAddr("shm"))
+	_, err = Listen(t.Context(), freeAddr("shm"), &Config{Buffer: -1})
 	wantError(t, err, verbs.ErrInvalid, "16 KiB")
 }

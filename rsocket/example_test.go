@@ -14,7 +14,7 @@ import (
 
 // This is net/http over RoCE. Only the listener and the dialer differ from a program for TCP.
 func Example() {
-	listener, err := rsocket.Listen(context.Background(), "roce://127.0.0.1")
+	listener, err := rsocket.Listen(context.Background(), "roce://127.0.0.1", nil)
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -24,7 +24,9 @@ func Example() {
 	go func() { _ = server.Serve(listener) }()
 
 	client := &http.Client{Transport: &http.Transport{
-		DialContext: func(ctx context.Context, _, addr string) (net.Conn, error) { return rsocket.Dial(ctx, "roce://"+addr) },
+		DialContext: func(ctx context.Context, _, addr string) (net.Conn, error) {
+			return rsocket.Dial(ctx, "roce://"+addr, nil)
+		},
 	}}
 	response, err := client.Get("http://" + listener.Addr().String())
 	if err != nil {

@@ -32,7 +32,7 @@ type liar struct {
 const liarCredits, liarBuffer = 8, 1000
 
 func newLiar(t testing.TB, config *Config, addr string) *liar {
-	listener, err := config.Listen(t.Context(), addr)
+	listener, err := Listen(t.Context(), addr, config)
 	check(t, err)
 	defer listener.Close()
 	l, greeting := &liar{t: t, offers: 1}, make([]byte, rs.HelloSize)
@@ -157,7 +157,7 @@ func TestABigEndianPeer(t *testing.T) {
 func TestOtherProtocolsAreTurnedAway(t *testing.T) {
 	config, log := newConfig(t), new(bytes.Buffer)
 	config.Host.Logger = slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelWarn}))
-	l, err := config.Listen(t.Context(), freeAddr("shm"))
+	l, err := Listen(t.Context(), freeAddr("shm"), config)
 	check(t, err)
 	for _, private := range [][]byte{nil, []byte("something else"), new(rs.Hello).Append(nil)} {
 		_, err = config.Host.Dial(t.Context(), dialable(l), &cm.Config{PrivateData: private})
@@ -172,7 +172,7 @@ func TestOtherProtocolsAreTurnedAway(t *testing.T) {
 	other, err := config.Host.Listen(t.Context(), dialable(l))
 	check(t, err)
 	wait := later(func() error { _, err := other.Accept(t.Context(), nil); return err })
-	if _, err := config.Dial(t.Context(), dialable(l)); err == nil || !strings.Contains(err.Error(), "does not speak rsockets") {
+	if _, err := Dial(t.Context(), dialable(l), config); err == nil || !strings.Contains(err.Error(), "does not speak rsockets") {
 		t.Errorf("Dial gives %v", err)
 	}
 	check(t, wait())

@@ -1,11 +1,11 @@
 package rsocket
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"sync"
 
-	"github.com/verbena-rdma/verbena"
 	"github.com/verbena-rdma/verbena/cm"
 )
 
@@ -26,15 +26,12 @@ type listener struct {
 
 // Listen listens on a local address, or without a port on a free one. As with TCP, a peer's Dial returns before Accept
 // is called, and it can write at once. Accept returns a [*Conn]. The context bounds only the looking up of the name.
-func (config *Config) Listen(ctx context.Context, address string) (net.Listener, error) {
+func Listen(ctx context.Context, address string, config *Config) (net.Listener, error) {
+	config = cmp.Or(config, new(Config))
 	if err := config.check(); err != nil {
 		return nil, err
 	}
-	listen := verbena.Listen
-	if config.Host != nil {
-		listen = config.Host.Listen
-	}
-	requests, err := listen(ctx, address)
+	requests, err := config.Host.Listen(ctx, address)
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +58,7 @@ func (l *listener) run() {
 			return
 		}
 		l.workers.Go(func() {
-			c, err := l.config.Accept(l.open, request)
+			c, err := Accept(l.open, request, &l.config)
 			if err == nil {
 				l.ready <- c
 				return
@@ -87,9 +84,9 @@ func (l *listener) Accept() (net.Conn, error) {
 
 // Close resets the connections that Accept has not returned.
 func (l *listener) Close() error {
-	var err error = &net.OpError{Op: "close", Net: l.addr.scheme, Addr: l.addr, Err: net.ErrClosed}
+	var err error = &net.OpError{Op: "close", Net: l.addr.scheme, Addr: l.addr, Err: errClosed}
 	l.closing.Do(func() {
-		l.shut(net.ErrClosed)
+		l.shut(errClosed)
 		err = l.requests.Close()
 		l.workers.Wait()
 		for {

@@ -2,7 +2,6 @@ package rsocket
 
 import (
 	"io"
-	"net"
 	"os"
 	"sync"
 
@@ -79,7 +78,7 @@ func (c *Conn) awaitData(wanted bool) error {
 	for in, polled := &c.in, false; ; {
 		switch {
 		case c.closed:
-			return c.opError("read", net.ErrClosed)
+			return c.opError("read", errClosed)
 		case in.deadline.passed:
 			return c.opError("read", os.ErrDeadlineExceeded)
 		case in.arrived > in.read || !wanted:

@@ -73,14 +73,14 @@ func dialable(l net.Listener) string {
 // connect returns the two ends of a stream, the dialer's first.
 func connect(t testing.TB, config *Config, addr string) (a, b *Conn) {
 	t.Helper()
-	l, err := config.Listen(t.Context(), addr)
+	l, err := Listen(t.Context(), addr, config)
 	check(t, err)
 	defer l.Close()
-	dialed, err := config.Dial(t.Context(), dialable(l))
+	dialed, err := Dial(t.Context(), dialable(l), config)
 	check(t, err)
 	accepted, err := l.Accept()
 	check(t, err)
-	a, b = dialed.(*Conn), accepted.(*Conn)
+	a, b = dialed, accepted.(*Conn)
 	for _, c := range []*Conn{a, b} {
 		check(t, c.SetDeadline(time.Now().Add(patience)))
 		t.Cleanup(func() { _ = c.Close() })

@@ -2,7 +2,7 @@
 // rdma-core's rsockets, so the other end may be a C program on Linux.
 //
 // [Dial] and [Listen] take the addresses of package verbena, such as roce://192.0.2.2:7471, and what they return works
-// wherever a net.Conn or a net.Listener does. A [Config] does the same with options.
+// wherever a net.Conn or a net.Listener does. A [Config] holds their options.
 //
 // # How it works
 //
@@ -22,7 +22,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"time"
 
@@ -39,7 +38,7 @@ const (
 	defaultLinger                       = 2 * time.Second
 )
 
-// Config holds the options of streams. The zero value has the defaults.
+// Config holds the options of streams. The zero value, or nil, has the defaults.
 type Config struct {
 	// Host opens the devices for Dial and Listen. The default is the one that verbena.Dial uses.
 	Host *verbena.Host
@@ -53,36 +52,22 @@ type Config struct {
 	Linger time.Duration
 }
 
-// Dial is Config.Dial with the default options.
-func Dial(ctx context.Context, addr string) (net.Conn, error) { return new(Config).Dial(ctx, addr) }
-
-// Listen is Config.Listen with the default options.
-func Listen(ctx context.Context, addr string) (net.Listener, error) {
-	return new(Config).Listen(ctx, addr)
-}
-
-// Dial connects to a listener, and returns a [*Conn]. The context bounds only the connecting. If nothing listens, the
-// error matches syscall.ECONNREFUSED.
-func (config *Config) Dial(ctx context.Context, addr string) (net.Conn, error) {
-	dial := verbena.Dial
-	if config.Host != nil {
-		dial = config.Host.Dial
-	}
-	c, err := config.open(func(options *cm.Config) (*cm.Conn, error) { return dial(ctx, addr, options) })
-	if err != nil {
-		return nil, err
-	}
-	return c, nil
+// Dial connects to a listener. The context bounds only the connecting. If nothing listens, the error matches
+// syscall.ECONNREFUSED.
+func Dial(ctx context.Context, addr string, config *Config) (*Conn, error) {
+	config = cmp.Or(config, new(Config))
+	return config.open(func(options *cm.Config) (*cm.Conn, error) { return config.Host.Dial(ctx, addr, options) })
 }
 
 // Connect is Dial from a device of the caller's choice.
-func (config *Config) Connect(ctx context.Context, device *verbs.Device, to netip.AddrPort) (*Conn, error) {
-	return config.open(func(options *cm.Config) (*cm.Conn, error) { return cm.Dial(ctx, device, to, options) })
+func Connect(ctx context.Context, device *verbs.Device, to netip.AddrPort, config *Config) (*Conn, error) {
+	return cmp.Or(config, new(Config)).open(func(options *cm.Config) (*cm.Conn, error) { return cm.Dial(ctx, device, to, options) })
 }
 
 // Accept answers a request that came to a cm.Listener, for a server that looks at its peers first. It rejects one that
 // is not for a stream.
-func (config *Config) Accept(ctx context.Context, request *cm.Request) (*Conn, error) {
+func Accept(ctx context.Context, request *cm.Request, config *Config) (*Conn, error) {
+	config = cmp.Or(config, new(Config))
 	_, err := parseHello(request.PrivateData)
 	if err == nil && request.Type != verbs.RC {
 		err = errors.New("it asks for an unreliable connection")

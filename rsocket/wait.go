@@ -2,7 +2,6 @@ package rsocket
 
 import (
 	"context"
-	"net"
 	"sync"
 	"time"
 
@@ -135,7 +134,7 @@ func (c *Conn) setDeadlines(at time.Time, deadlines ...*deadline) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
-		return c.opError("set", net.ErrClosed)
+		return c.opError("set", errClosed)
 	}
 	for _, d := range deadlines {
 		c.setDeadline(d, at)

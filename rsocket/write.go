@@ -3,7 +3,6 @@ package rsocket
 import (
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"syscall"
 
@@ -70,7 +69,7 @@ func (c *Conn) catchUp() {
 func (c *Conn) writeError() error {
 	switch {
 	case c.closed:
-		return net.ErrClosed
+		return errClosed
 	case c.out.deadline.passed:
 		return os.ErrDeadlineExceeded
 	case c.peerClosed:

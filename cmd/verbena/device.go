@@ -73,7 +73,7 @@ func (f *deviceFlags) suit(schemes []string) error {
 	case f.capture != "" && slices.Contains(rdma, "nic"):
 		return usagef("a card's packets do not pass through this process, so it cannot capture them; use tcpdump on the card, or roce://")
 	}
-	if wire := (*inject.Plan)(plan).Rules((*inject.Rule).OnWire); len(wire) > 0 && slices.ContainsFunc(rdma, func(s string) bool { return s != "roce" }) {
+	if wire := inject.Of(plan).Rules((*inject.Rule).OnWire); len(wire) > 0 && slices.ContainsFunc(rdma, func(s string) bool { return s != "roce" }) {
 		return usagef("the fault rule %s acts on packets, which only roce shows; use roce://, or a rule on calls or completions", wire[0].Text)
 	}
 	return nil

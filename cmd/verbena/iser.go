@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/verbena-rdma/verbena"
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
 	"github.com/verbena-rdma/verbena/iser"
 )
 
@@ -63,10 +64,10 @@ func addInitiatorFlags(command *cobra.Command) *initiatorFlags {
 	return f
 }
 
-func (f *initiatorFlags) with(command *cobra.Command, schemes []string, use func(*iser.Initiator) error) error {
+func (f *initiatorFlags) with(command *cobra.Command, schemes []string, use func(*iser.ClientConfig) error) error {
 	if min(f.timeout, f.retryFor, f.replyTimeout) < durationValue(time.Millisecond) {
 		return usagef("--timeout, --retry-for and --reply-timeout must be at least 1ms")
-	} else if _, err := iser.ParseName(f.name); err != nil && command.Flags().Changed("initiator-name") {
+	} else if _, err := iscsiaddr.ParseName(f.name); err != nil && command.Flags().Changed("initiator-name") {
 		return usageError{fmt.Errorf("--initiator-name: %w", err)}
 	}
 	chap, err := readCHAP(command, f.chapFile)
@@ -74,9 +75,9 @@ func (f *initiatorFlags) with(command *cobra.Command, schemes []string, use func
 		return err
 	}
 	return f.device.withHost(command, false, schemes, func(host *verbena.Host) error {
-		return use(&iser.Initiator{
+		return use(&iser.ClientConfig{
 			Name: f.name, CHAP: chap, Host: host, Logger: host.Logger,
-			Timeout: time.Duration(f.timeout), RetryFor: time.Duration(f.retryFor), CommandTimeout: time.Duration(f.replyTimeout),
+			Timeout: time.Duration(f.timeout), RetryFor: time.Duration(f.retryFor), ReplyTimeout: time.Duration(f.replyTimeout),
 		})
 	})
 }

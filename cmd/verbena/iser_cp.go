@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
 	"github.com/verbena-rdma/verbena/internal/units"
 	"github.com/verbena-rdma/verbena/iser"
 )
@@ -37,7 +38,7 @@ func newISERCopyCommand() *cobra.Command {
 		case from.Portal == "" && to.Portal == "":
 			return usagef("one of FROM and TO must be a LUN, written SCHEME://HOST/IQN/LUN")
 		}
-		return flags.with(command, schemesOf(from.Portal, to.Portal), func(initiator *iser.Initiator) error {
+		return flags.with(command, schemesOf(from.Portal, to.Portal), func(initiator *iser.ClientConfig) error {
 			return copyDisk(command, initiator, args[0], args[1], flags.json)
 		})
 	}
@@ -47,11 +48,11 @@ func newISERCopyCommand() *cobra.Command {
 func isLUN(text string) bool { return strings.Contains(text, "://") }
 
 // lunArg returns the zero address for a file.
-func lunArg(text string) (a iser.Address, err error) {
+func lunArg(text string) (a iscsiaddr.Address, err error) {
 	if !isLUN(text) {
 		return a, nil
 	}
-	if a, err = iser.ParseAddress(text); err == nil && a.LUN < 0 {
+	if a, err = iscsiaddr.Parse(text); err == nil && a.LUN < 0 {
 		err = fmt.Errorf("%q names no LUN; the form is SCHEME://HOST/IQN/LUN, and `verbena iser ls %s` lists them", text, a.Portal)
 	}
 	return a, err
@@ -71,7 +72,7 @@ type diskSink struct {
 	close   func()
 }
 
-func copyDisk(command *cobra.Command, initiator *iser.Initiator, from, to string, asJSON bool) error {
+func copyDisk(command *cobra.Command, initiator *iser.ClientConfig, from, to string, asJSON bool) error {
 	ctx, fail := context.WithCancelCause(command.Context())
 	defer fail(nil)
 	source, err := openDiskSource(ctx, initiator, from)
@@ -141,19 +142,19 @@ func copyPieces(ctx context.Context, fail func(error), source *diskSource, sink 
 	}
 }
 
-func openDiskSource(ctx context.Context, initiator *iser.Initiator, name string) (*diskSource, error) {
+func openDiskSource(ctx context.Context, initiator *iser.ClientConfig, name string) (*diskSource, error) {
 	if !isLUN(name) {
 		return fileSource(name)
 	}
-	lun, err := initiator.Open(ctx, name)
+	lun, err := iser.Open(ctx, name, initiator)
 	if err != nil {
 		return nil, err
 	}
 	return &diskSource{lun.WithContext(ctx), lun, lun.Size()}, nil
 }
 
-func lunSink(ctx context.Context, initiator *iser.Initiator, name string, size int64) (*diskSink, error) {
-	lun, err := initiator.Open(ctx, name)
+func lunSink(ctx context.Context, initiator *iser.ClientConfig, name string, size int64) (*diskSink, error) {
+	lun, err := iser.Open(ctx, name, initiator)
 	if err != nil {
 		return nil, err
 	}

@@ -66,7 +66,7 @@ func streamSink(out io.Writer, done func()) *diskSink {
 }
 
 func deviceSink(name string, size int64) (*diskSink, error) {
-	device, err := iser.OpenFile(name, iser.FileOptions{})
+	device, err := iser.OpenFile(name, &iser.FileConfig{})
 	if err != nil {
 		return nil, err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
 	"github.com/verbena-rdma/verbena/iser"
 )
 
@@ -42,11 +43,11 @@ func newISERListCommand() *cobra.Command {
 	}
 	flags := addInitiatorFlags(command)
 	command.RunE = func(command *cobra.Command, args []string) error {
-		a, err := iser.ParseAddress(args[0])
+		a, err := iscsiaddr.Parse(args[0])
 		if err != nil {
 			return usageError{err}
 		}
-		return flags.with(command, schemesOf(a.Portal), func(initiator *iser.Initiator) error {
+		return flags.with(command, schemesOf(a.Portal), func(initiator *iser.ClientConfig) error {
 			targets, err := listTargets(command.Context(), initiator, a)
 			if targets == nil {
 				return err
@@ -60,10 +61,10 @@ func newISERListCommand() *cobra.Command {
 }
 
 // listTargets goes on past a target that fails, and returns the first failure with the list.
-func listTargets(ctx context.Context, initiator *iser.Initiator, a iser.Address) (targets []listedTarget, failure error) {
+func listTargets(ctx context.Context, initiator *iser.ClientConfig, a iscsiaddr.Address) (targets []listedTarget, failure error) {
 	found := []iser.Listing{{Name: a.Target}}
 	if a.Target == "" {
-		if found, failure = initiator.Discover(ctx, a.Portal); failure != nil {
+		if found, failure = iser.Discover(ctx, a.Portal, initiator); failure != nil {
 			return nil, failure
 		}
 	}
@@ -81,8 +82,8 @@ func listTargets(ctx context.Context, initiator *iser.Initiator, a iser.Address)
 	return targets, failure
 }
 
-func (t *listedTarget) fill(ctx context.Context, initiator *iser.Initiator, a iser.Address) (failure error) {
-	session, err := initiator.Login(ctx, a.String())
+func (t *listedTarget) fill(ctx context.Context, initiator *iser.ClientConfig, a iscsiaddr.Address) (failure error) {
+	session, err := iser.Dial(ctx, a.String(), initiator)
 	if err != nil {
 		return err
 	}
@@ -108,7 +109,7 @@ func (t *listedTarget) fill(ctx context.Context, initiator *iser.Initiator, a is
 	return failure
 }
 
-func printTargets(out io.Writer, at iser.Address, targets []listedTarget) error {
+func printTargets(out io.Writer, at iscsiaddr.Address, targets []listedTarget) error {
 	var text strings.Builder
 	if len(targets) == 0 {
 		fmt.Fprintf(&text, "%s shows this initiator no target\n", at.Portal)

@@ -16,6 +16,7 @@ import (
 	"github.com/verbena-rdma/verbena"
 	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/internal/allow"
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 	"github.com/verbena-rdma/verbena/iser"
 )
@@ -56,7 +57,7 @@ func newISERServeCommand() *cobra.Command {
 	}
 	flags := command.Flags()
 	flags.StringArrayVarP(&s.listen, "listen", "l", nil, "an `address` to listen on, on roce, iwarp, shm, nic or tcp; repeatable")
-	flags.StringVar(&s.iqn, "iqn", iser.DefaultTargetName(), "the target's `name`, which is part of each LUN's identity")
+	flags.StringVar(&s.iqn, "iqn", iscsiaddr.HostBased(""), "the target's `name`, which is part of each LUN's identity")
 	flags.Var(&s.size, "size", "create a missing FILE with this size, or extend a smaller one; none is ever shrunk")
 	flags.Var(&s.blockSize, "block-size", "the bytes in a block: a power of two from 512 to 64k")
 	flags.StringArrayVar(&s.allow, "allow", nil, "admit only this `CIDR or IQN`; repeatable; with both kinds, a peer must match one of each")
@@ -86,9 +87,7 @@ func (s *iserServer) run(command *cobra.Command, files []string) (err error) {
 			}
 			defer func() { err = errors.Join(err, file.Close()) }()
 		}
-		server, err := iser.NewServer(iser.Config{
-			Targets: []iser.Target{s.target}, CHAP: s.chap, Timeout: time.Duration(s.timeout), Logger: host.Logger,
-		})
+		server, err := iser.NewServer([]iser.Target{s.target}, &iser.ServerConfig{CHAP: s.chap, Timeout: time.Duration(s.timeout), Logger: host.Logger})
 		if err != nil {
 			return err
 		}
@@ -117,7 +116,7 @@ func (s *iserServer) check(command *cobra.Command) (err error) {
 	case s.timeout < durationValue(time.Millisecond):
 		return usagef("--timeout must be at least 1ms")
 	}
-	if s.target.Name, err = iser.ParseName(s.iqn); err != nil {
+	if s.target.Name, err = iscsiaddr.ParseName(s.iqn); err != nil {
 		return usagef("--iqn: %w", err)
 	}
 	for word := range strings.SplitSeq(strings.Join(s.allow, ","), ",") {
@@ -146,17 +145,17 @@ func (s *iserServer) check(command *cobra.Command) (err error) {
 
 func (s *iserServer) admit(word string) error {
 	if kind, _, _ := strings.Cut(strings.ToLower(strings.TrimSpace(word)), "."); kind == "iqn" || kind == "eui" || kind == "naa" {
-		name, err := iser.ParseName(word)
-		s.target.Initiators = append(s.target.Initiators, name)
+		name, err := iscsiaddr.ParseName(word)
+		s.target.AllowInitiators = append(s.target.AllowInitiators, name)
 		return err
 	}
 	networks, err := allow.Parse(word)
-	s.target.Networks = append(s.target.Networks, networks...)
+	s.target.Allow = append(s.target.Allow, networks...)
 	return err
 }
 
 func (s *iserServer) open(log *slog.Logger, path string) (*iser.File, error) {
-	file, err := iser.OpenFile(path, iser.FileOptions{Size: int64(s.size), BlockSize: int(s.blockSize), ReadOnly: s.readOnly})
+	file, err := iser.OpenFile(path, &iser.FileConfig{Size: int64(s.size), BlockSize: int(s.blockSize), ReadOnly: s.readOnly})
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && s.size == 0 && !s.readOnly:
 		return nil, fmt.Errorf("%w; to create it, give --size", err)

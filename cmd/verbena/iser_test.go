@@ -160,7 +160,7 @@ func TestISERAccess(t *testing.T) {
 func TestISERStatus(t *testing.T) {
 	s := newISERTarget(t)
 	s.start("--size=1M")
-	lun, err := new(iser.Initiator).Open(t.Context(), s.lun("tcp"))
+	lun, err := iser.Open(t.Context(), s.lun("tcp"), nil)
 	s.check(err)
 	defer lun.Close()
 	_, err = lun.WriteAt(make([]byte, 4096), 0)

@@ -40,7 +40,7 @@ func (s *rstream) write(b []byte) error {
 }
 
 func runStream(ctx context.Context, device *verbs.Device, server netip.AddrPort, b buffers, test Test, ready func()) (Result, error) {
-	conn, err := new(rsocket.Config).Connect(ctx, device, server)
+	conn, err := rsocket.Connect(ctx, device, server, nil)
 	if err != nil {
 		return Result{}, err
 	}
@@ -96,7 +96,7 @@ func serveStream(ctx context.Context, device *verbs.Device, request *cm.Request,
 		s := &rstream{buffers: o.newBuffers(), latency: o.Latency}
 		request, err := listener.Next(ctx)
 		if err == nil {
-			s.conn, err = new(rsocket.Config).Accept(ctx, request)
+			s.conn, err = rsocket.Accept(ctx, request, nil)
 		}
 		if err != nil {
 			return err

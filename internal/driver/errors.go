@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"os"
 	"syscall"
 )
 
@@ -19,9 +20,9 @@ func (k *Kind) Error() string { return k.text }
 // Unwrap returns the errno.
 func (k *Kind) Unwrap() error { return k.errno }
 
-// Is lets ErrClosed match the standard library's errors of that name.
+// Is lets ErrClosed and ErrTimeout match their like in the standard library.
 func (k *Kind) Is(target error) bool {
-	return k == ErrClosed && (target == net.ErrClosed || target == fs.ErrClosed)
+	return k == ErrClosed && (target == net.ErrClosed || target == fs.ErrClosed) || k == ErrTimeout && target == os.ErrDeadlineExceeded
 }
 
 // Errorf returns an error of this kind. Its text is the formatted text alone.
@@ -48,6 +49,7 @@ var (
 	ErrAddrInUse    = &Kind{"address in use", syscall.EADDRINUSE}
 	ErrUnreachable  = &Kind{"peer unreachable", syscall.EHOSTUNREACH}
 	ErrDisconnected = &Kind{"disconnected", syscall.ENOTCONN}
+	ErrTimeout      = &Kind{"timed out", syscall.ETIMEDOUT} // users know it as os.ErrDeadlineExceeded
 )
 
 // Check is verbs.Check.

@@ -234,15 +234,15 @@ func TestF4c_AnAbandonedNFSReadIsNamed(t *testing.T) {
 		impatient, giveUp := context.WithCancel(ctx)
 		defer giveUp()
 		abandoned := make(chan struct{})
-		server := rpcrdma.Server{Handle: func(_ context.Context, x *rpcrdma.Exchange) {
+		server := must(rpcrdma.NewServer(func(_ context.Context, x *rpcrdma.Exchange) {
 			giveUp()
 			<-abandoned
 			x.Result = x.Buffer(16384 + 108)
 			x.Reply = xdr.Uint32((&oncrpc.Reply{XID: be.Uint32(x.Call)}).Append(x.Reply), 0, uint32(len(x.Result)))
-		}}
+		}, nil))
 		listener := must(far.Listen(ctx, scheme+"://127.0.0.1"))
 		go func() { _ = server.Serve(ctx, listener) }()
-		client := must(rpcrdma.Dial(ctx, near.Dial, scheme+"://"+listener.Addr().String(), rpcrdma.Config{}))
+		client := must(rpcrdma.Dial(ctx, scheme+"://"+listener.Addr().String(), &rpcrdma.ClientConfig{Host: near}))
 		defer client.Close()
 		read := oncrpc.Call{XID: 0x5c1e, Program: nfs3.Program, Version: nfs3.Version, Procedure: uint32(nfs3.Read)}
 		err := client.Do(impatient, &rpcrdma.Call{Message: read.Append(nil), Sink: [][]byte{make([]byte, 16384), make([]byte, 108)}})

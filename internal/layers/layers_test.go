@@ -27,6 +27,7 @@ var layers = [][]string{
 	{"."},
 	{"device/roce", "device/iwarp", "device/shm", "device/nic", "internal/simnet"},
 	{"cm", "internal/fabric", "internal/rpckit"},
+	{"internal/serving", "internal/iscsiaddr"},
 	{"verbs"},
 	{"internal/roce", "internal/iwarp", "internal/shm", "internal/nic"},
 	{"internal/inject/calls", "internal/inject/packets", "internal/status"},

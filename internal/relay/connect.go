@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbena-rdma/verbena/cm"
+	"github.com/verbena-rdma/verbena/rsocket"
 )
 
 // haste is the longest that a connect which must not block waits for the peer's answer.
@@ -126,7 +127,7 @@ func (r *Relay) dial(from netip.Addr, to netip.AddrPort) outcome {
 	if err != nil {
 		return outcome{err: err}
 	}
-	conn, err := r.streams.Connect(r.serving, device, netip.AddrPortFrom(r.place(to.Addr()), to.Port()))
+	conn, err := rsocket.Connect(r.serving, device, netip.AddrPortFrom(r.place(to.Addr()), to.Port()), &r.streams)
 	if err != nil {
 		return outcome{err: err}
 	}

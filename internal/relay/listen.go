@@ -16,6 +16,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/cm"
 	"github.com/verbena-rdma/verbena/internal/wire/rs"
+	"github.com/verbena-rdma/verbena/rsocket"
 )
 
 // bind binds an rsocket. It takes no TCP port that others would want, so it can have the number of an iWARP listener's.
@@ -178,7 +179,7 @@ func (r *Relay) accept(request *cm.Request, at, target netip.AddrPort) {
 		_ = request.Reject(nil)
 		return
 	}
-	far, err := r.streams.Accept(r.serving, request)
+	far, err := rsocket.Accept(r.serving, request, &r.streams)
 	if err != nil {
 		r.Log.Info("a peer left before it was connected", "addr", at, "err", err)
 		_ = near.Close()

@@ -20,7 +20,7 @@ func RunStreams(ctx context.Context, server *exec.Cmd, scheme string, n int, idl
 	c := &client{settle: 1500 * time.Millisecond}
 	sent := bytes.Repeat([]byte("0123456789abcde\n"), streamed/16)
 	c.open = func(ctx context.Context, _ int) (func() error, error) {
-		conn, err := (&rsocket.Config{Host: &c.host}).Dial(ctx, scheme+"://"+c.addr)
+		conn, err := rsocket.Dial(ctx, scheme+"://"+c.addr, &rsocket.Config{Host: &c.host})
 		if err != nil {
 			return nil, err
 		}
@@ -31,7 +31,7 @@ func RunStreams(ctx context.Context, server *exec.Cmd, scheme string, n int, idl
 		if err == nil && !bytes.Equal(got.Bytes(), sent) {
 			err = fmt.Errorf("a stream gave back %d bytes that are not those it was sent", got.Len())
 		}
-		go conn.(*rsocket.Conn).Wait() //nolint:errcheck // it stands for a reader that waits, as the server has
+		go conn.Wait() //nolint:errcheck // it stands for a reader that waits, as the server has
 		return conn.Close, err
 	}
 	return c.run(ctx, server, n, idle)
@@ -40,7 +40,7 @@ func RunStreams(ctx context.Context, server *exec.Cmd, scheme string, n int, idl
 // ServeStreams is like Serve, for RunStreams.
 func ServeStreams(addr string, in io.Reader, out io.Writer) error {
 	return serve(addr, in, out, func(ctx context.Context, request *cm.Request) {
-		if conn, err := new(rsocket.Config).Accept(ctx, request); err == nil {
+		if conn, err := rsocket.Accept(ctx, request, nil); err == nil {
 			_, _ = io.Copy(conn, conn) // if anything fails, the client sees it
 			_ = conn.Close()
 		}

@@ -105,7 +105,7 @@ func withDisk(serve diskServer, use func(lun *iser.LUN, address string, pid int)
 	defer stop()
 	var host verbena.Host
 	defer host.Close()
-	lun, err := (&iser.Initiator{Host: &host}).Open(context.Background(), address)
+	lun, err := iser.Open(context.Background(), address, &iser.ClientConfig{Host: &host})
 	if err != nil {
 		return err
 	}

@@ -20,7 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbena-rdma/verbena/internal/nfs/remote"
-	"github.com/verbena-rdma/verbena/internal/rpckit"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/internal/wire/nfs3"
 )
 
@@ -42,7 +42,7 @@ type Mount struct {
 
 // New mounts a directory of the server on a local one. The source is what /proc/mounts shows.
 func New(client *remote.Client, root remote.Object, source, dir string, readOnly bool, log *slog.Logger) (*Mount, error) {
-	m := &Mount{client: client, dir: dir, log: rpckit.Logger(log), seed: maphash.MakeSeed(), done: make(chan struct{})}
+	m := &Mount{client: client, dir: dir, log: serving.Logger(log), seed: maphash.MakeSeed(), done: make(chan struct{})}
 	m.nodes, m.hidden = map[remote.Handle]*node{}, map[remote.Handle]int{}
 	options := &fs.Options{
 		EntryTimeout: new(cacheFor), AttrTimeout: new(cacheFor), NullPermissions: true, RootStableAttr: new(m.identity(root)),

@@ -26,6 +26,7 @@ import (
 	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/nfs/rpctcp"
+	"github.com/verbena-rdma/verbena/internal/rpckit"
 	"github.com/verbena-rdma/verbena/internal/timer"
 	"github.com/verbena-rdma/verbena/internal/wire/nfs3"
 	"github.com/verbena-rdma/verbena/internal/wire/oncrpc"
@@ -40,7 +41,7 @@ func CheckSizes(credits, inline, ioSize int) error {
 	if ioSize != 0 && (ioSize < MinIOSize || ioSize > MaxIOSize) {
 		return driver.ErrInvalid.Errorf("the I/O size goes from 4 KiB to 8 MiB, not %d bytes", ioSize)
 	}
-	return rpcrdma.Config{Credits: credits, Inline: inline}.Check()
+	return rpckit.CheckSizes(credits, inline)
 }
 
 // DefaultPort returns the port of NFS for an address's scheme.
@@ -120,9 +121,9 @@ func credential(user *User) []byte {
 }
 
 func connect(ctx context.Context, at address.Address, config *Config) (*link, error) {
-	dial, giveUp := verbena.Dial, 5*time.Second
+	giveUp := 5 * time.Second
 	if config.Host != nil {
-		dial, giveUp = config.Host.Dial, cmp.Or(config.Host.GiveUp, giveUp)
+		giveUp = cmp.Or(config.Host.GiveUp, giveUp)
 	}
 	return newLink(ctx, at.String(), config, func(ctx context.Context) (transport, error) {
 		if at.Scheme == "tcp" {
@@ -132,7 +133,7 @@ func connect(ctx context.Context, at address.Address, config *Config) (*link, er
 			}
 			return rpctcp.NewClient(conn, config.Credits, giveUp, locateData), nil
 		}
-		c, err := rpcrdma.Dial(ctx, dial, at.String(), rpcrdma.Config{Credits: config.Credits, Inline: config.Inline})
+		c, err := rpcrdma.Dial(ctx, at.String(), &rpcrdma.ClientConfig{Host: config.Host, Credits: config.Credits, Inline: config.Inline})
 		if err != nil {
 			return nil, withReason(err)
 		}

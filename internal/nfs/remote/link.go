@@ -10,7 +10,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/rpckit"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/internal/timer"
 	"github.com/verbena-rdma/verbena/internal/wire/nfs3"
 	"github.com/verbena-rdma/verbena/internal/wire/oncrpc"
@@ -19,8 +21,8 @@ import (
 
 // The kinds of error, besides a status of NFS.
 var (
-	ErrTimeout = errors.New("the server did not answer in time")
-	ErrClosed  = errors.New("the client is closed")
+	ErrTimeout = driver.ErrTimeout.Errorf("the server did not answer in time")
+	ErrClosed  = driver.Closed("client")
 	// errRecurring is a call that has lost too many connections.
 	errRecurring = errors.New("the same call keeps losing its connection")
 )
@@ -64,7 +66,7 @@ type link struct {
 func newLink(ctx context.Context, address string, config *Config, dial func(context.Context) (transport, error)) (*link, error) {
 	l := &link{
 		address: address, dial: dial, timeout: config.Timeout, replyTimeout: cmp.Or(config.ReplyTimeout, time.Minute),
-		log:      rpckit.Logger(config.Logger).With("server", address),
+		log:      serving.Logger(config.Logger).With("server", address),
 		finished: make(chan struct{}), wanted: make(chan struct{}, 1), kicked: make(chan struct{}, 1),
 	}
 	first, err := l.connect(ctx)

@@ -45,7 +45,7 @@ type flight struct {
 func NewClient(conn net.Conn, credits int, giveUp time.Duration, locate func(head []byte) (offset, length int)) *Client {
 	c := &Client{conn: conn, locate: locate, finished: make(chan struct{}), pending: map[uint32]*flight{}}
 	keepAlive(conn, giveUp)
-	c.turns.SetLimit(cmp.Or(credits, defaultCredits))
+	c.turns.SetLimit(cmp.Or(credits, rpckit.DefaultCredits))
 	c.writing.SetLimit(1)
 	c.life, c.fail = context.WithCancelCause(context.Background())
 	context.AfterFunc(c.life, func() { _ = conn.Close() })

@@ -15,7 +15,6 @@ import (
 )
 
 const (
-	defaultCredits = 128
 	// readAhead holds several small messages, yet little of a large one, whose data would be copied once more.
 	readAhead = 16 << 10
 )

@@ -27,13 +27,13 @@ func serve(t *testing.T) (dial func() net.Conn) {
 		}
 		return len(x.Call) < 8 || x.Result != nil
 	}
-	s := &rpcrdma.Server{MaxCall: 1000, TryHandle: answer, Handle: func(_ context.Context, x *rpcrdma.Exchange) { answer(x) }}
+	config, handle := &rpcrdma.ServerConfig{MaxCall: 1000, TryHandle: answer}, func(_ context.Context, x *rpcrdma.Exchange) { answer(x) }
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
 	var serving sync.WaitGroup
-	serving.Go(func() { _ = Serve(t.Context(), s, listener, time.Minute) })
+	serving.Go(func() { _ = Serve(t.Context(), listener, handle, config, time.Minute) })
 	t.Cleanup(serving.Wait)
 	return func() net.Conn {
 		conn, err := net.Dial("tcp", listener.Addr().String())

@@ -7,63 +7,31 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/internal/rpckit"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/internal/wire/xdr"
 	"github.com/verbena-rdma/verbena/rpcrdma"
 )
 
-// Serve is rpcrdma.Server.Serve for TCP. The server needs a MaxCall and a TryHandle. It closes the listener.
-func Serve(ctx context.Context, s *rpcrdma.Server, listener net.Listener, giveUp time.Duration) error {
-	const retryAccept = 100 * time.Millisecond
+// Serve is rpcrdma.Server.Serve for TCP. The config needs a MaxCall and a TryHandle.
+func Serve(ctx context.Context, listener net.Listener, handle func(context.Context, *rpcrdma.Exchange), config *rpcrdma.ServerConfig, giveUp time.Duration) error {
 	ledger := rpckit.OpenLedger("server", address.Typed("tcp", addrOf(listener.Addr())))
 	defer ledger.Close()
-	var sessions sync.WaitGroup
-	var count atomic.Int32
-	defer sessions.Wait()
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	defer listener.Close()
-	context.AfterFunc(ctx, func() { _ = listener.Close() })
-	for {
-		conn, err := listener.Accept()
-		switch {
-		case err != nil && ctx.Err() != nil:
-			return nil
-		case errors.Is(err, net.ErrClosed):
-			return err
-		case err != nil: // out of descriptors, for now
-			ledger.Failed(err)
-			time.Sleep(retryAccept)
-			continue
-		}
-		peer := addrOf(conn.RemoteAddr())
-		log := rpckit.Logger(s.Logger).With("peer", peer)
-		if count.Load() >= rpckit.MaxConnections {
-			err = fmt.Errorf("the server has its limit of %d connections", rpckit.MaxConnections)
-		} else if s.Admit != nil {
-			err = s.Admit(peer)
-		}
-		if err != nil {
-			_ = conn.Close()
-			ledger.Failed(err)
-			log.Warn("client refused", "cause", err)
-			continue
-		}
-		count.Add(1)
-		keepAlive(conn, giveUp)
-		sessions.Go(func() {
-			defer count.Add(-1)
-			c := &session{server: s, conn: conn, peer: peer}
-			ledger.Left(log, c.run(ctx, ledger))
+	door := rpckit.Door{Ledger: ledger, Logger: serving.Logger(config.Logger), Admit: config.Admit}
+	return serving.Loop(ctx, serving.TCP(listener, door.Logger), func(ctx context.Context, conn net.Conn) {
+		c := &session{handle: handle, server: config, conn: conn, peer: addrOf(conn.RemoteAddr())}
+		door.Enter(c.peer, func(error) { _ = conn.Close() }, func(*slog.Logger) error {
+			keepAlive(conn, giveUp)
+			return c.run(ctx, ledger)
 		})
-	}
+	})
 }
 
 func addrOf(addr net.Addr) netip.AddrPort {
@@ -73,7 +41,8 @@ func addrOf(addr net.Addr) netip.AddrPort {
 
 // session is the server's end of one connection.
 type session struct {
-	server         *rpcrdma.Server
+	handle         func(context.Context, *rpcrdma.Exchange)
+	server         *rpcrdma.ServerConfig
 	conn           net.Conn
 	peer           netip.AddrPort
 	account        *rpckit.Account
@@ -91,9 +60,9 @@ type session struct {
 
 func (c *session) run(ctx context.Context, ledger *rpckit.Ledger) error {
 	c.life, c.fail = context.WithCancelCause(context.Background())
-	defer context.AfterFunc(ctx, func() { c.fail(rpckit.ErrStopping) })()
+	defer context.AfterFunc(ctx, func() { c.fail(serving.ErrStopping) })()
 	context.AfterFunc(c.life, func() { _ = c.conn.Close() })
-	c.turns.SetLimit(cmp.Or(c.server.Credits, defaultCredits))
+	c.turns.SetLimit(cmp.Or(c.server.Credits, rpckit.DefaultCredits))
 	c.calls, c.replies = rpckit.NewPool(nil, 0), rpckit.NewPool(nil, 0)
 	c.account = ledger.Open(c.peer.String(), c.turns.Use)
 	// The batch is written before each read of the socket, since that may wait.
@@ -160,7 +129,7 @@ func (c *session) receive(r *records) (err error) {
 	}
 	j.offer(false)
 	c.tasks.Go(func() {
-		c.server.Handle(c.life, &j.Exchange)
+		c.handle(c.life, &j.Exchange)
 		c.write(j)
 	})
 	return nil

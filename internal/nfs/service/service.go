@@ -10,6 +10,7 @@ import (
 
 	"github.com/verbena-rdma/verbena/internal/nfs/export"
 	"github.com/verbena-rdma/verbena/internal/rpckit"
+	"github.com/verbena-rdma/verbena/internal/serving"
 	"github.com/verbena-rdma/verbena/internal/wire/nfs3"
 	"github.com/verbena-rdma/verbena/internal/wire/oncrpc"
 	"github.com/verbena-rdma/verbena/internal/wire/xdr"
@@ -37,7 +38,7 @@ type Service struct {
 
 // New makes a service whose READs and WRITEs carry up to ioSize bytes.
 func New(e *export.Export, ioSize int, squashRoot bool, log *slog.Logger) *Service {
-	s := &Service{export: e, ioSize: ioSize, squash: squashRoot, log: rpckit.Logger(log)}
+	s := &Service{export: e, ioSize: ioSize, squash: squashRoot, log: serving.Logger(log)}
 	s.workers.SetLimit(maxWorkers)
 	s.changes.limit, s.writes.limit = 1<<16, 1<<13
 	return s

@@ -178,9 +178,6 @@ func flag(set bool) uint32 {
 // MaxText bounds the text of a login or of a text request, in all its PDUs.
 const MaxText = 64 << 10
 
-// MaxName is the length of the longest iSCSI name.
-const MaxName = 223
-
 // Negotiates reports whether a key is one that a login settles.
 func Negotiates(name string) bool {
 	return name == segmentKey || find(new(Params).keys(Limits{}), name) != nil

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/verbena-rdma/verbena/internal/iscsiaddr"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 )
 
@@ -165,8 +166,8 @@ func (t *Target) identify(offers iscsi.Text) error {
 	}
 	if initiator == "" {
 		return Refuse(iscsi.MissingParameter, "the login has no InitiatorName")
-	} else if max(len(initiator), len(target)) > MaxName {
-		return Refuse(iscsi.InitiatorError, "a name has over %d bytes", MaxName)
+	} else if max(len(initiator), len(target)) > iscsiaddr.MaxName {
+		return Refuse(iscsi.InitiatorError, "a name has over %d bytes", iscsiaddr.MaxName)
 	}
 	t.InitiatorName, t.TargetName = strings.ToLower(initiator), strings.ToLower(target)
 	return t.Admit()

@@ -57,30 +57,24 @@ type receive struct {
 	list  [1]verbs.SGE
 }
 
+func newRDMA(device *verbs.Device, role Role) *RDMA {
+	caps := device.Caps()
+	return &RDMA{role: role, caps: caps, sender: sender{depth: min(fullDepth, caps.MaxQueueDepth)}, offered: caps.RemoteInvalidate}
+}
+
 // Accept makes a target's connection.
 func Accept(ctx context.Context, device *verbs.Device, request *cm.Request) (*RDMA, error) {
-	caps := device.Caps()
-	c := &RDMA{role: Target, sender: sender{depth: min(fullDepth, caps.MaxQueueDepth)}, offered: caps.RemoteInvalidate}
+	c := newRDMA(device, Target)
 	_, err := request.Accept(ctx, c.config())
 	return c.connected(err)
 }
 
-// Dial makes an initiator's connection. The dial function picks the device, so what that can do is found by trying,
-// which fails before anything is sent.
-func Dial(dial func(*cm.Config) (*cm.Conn, error)) (*RDMA, error) {
-	for c := (&RDMA{role: Initiator, sender: sender{depth: fullDepth}, offered: true}); ; {
-		switch _, err := dial(c.config()); {
-		case errors.Is(err, errCannotInvalidate):
-			c = &RDMA{role: Initiator, sender: sender{depth: c.depth}}
-		case errors.Is(err, verbs.ErrInvalid) && c.conn == nil && c.depth >= 2*leastDepth:
-			c.depth /= 2
-		default:
-			return c.connected(err)
-		}
-	}
+// Dial makes an initiator's connection.
+func Dial(ctx context.Context, device *verbs.Device, to netip.AddrPort) (*RDMA, error) {
+	c := newRDMA(device, Initiator)
+	_, err := cm.Dial(ctx, device, to, c.config())
+	return c.connected(err)
 }
-
-var errCannotInvalidate = errors.New("the device's keys cannot be invalidated")
 
 func (c *RDMA) config() *cm.Config {
 	return &cm.Config{
@@ -99,17 +93,14 @@ func (c *RDMA) connected(err error) (*RDMA, error) {
 }
 
 func (c *RDMA) prepare(conn *cm.Conn) error {
-	c.caps, c.depth = conn.PD().Device().Caps(), min(c.depth, conn.CQ().Depth()/2)
-	if c.offered && !c.caps.RemoteInvalidate {
-		return errCannotInvalidate
-	} else if c.depth < leastDepth {
+	if c.depth = min(c.depth, conn.CQ().Depth()/2); c.depth < leastDepth {
 		return fmt.Errorf("iSER needs queues of %d requests, and the device allows %d", leastDepth, c.depth)
 	}
 	c.conn, c.qp, c.cq, c.receives = conn, conn.QP(), conn.CQ(), make([]receive, 0, c.depth)
 	c.completions, c.alarm = make([]verbs.Completion, 64), make(chan struct{}, 1)
 	c.rouse = c.ring
 	access := verbs.LocalWrite
-	if c.onIWARPCard() { // it fills a READ's sink as a peer would
+	if c.caps.EarlyCompletion && c.caps.External { // an iWARP card fills a READ's sink as a peer would
 		access |= verbs.RemoteWrite
 	}
 	c.register = func(b []byte) (*verbs.MR, error) { return conn.PD().Register(b, access) }

@@ -103,7 +103,7 @@ func (c *RDMA) post() {
 		r := c.requests.At(c.unposted)
 		c.batch = append(c.batch, verbs.SendWR{
 			ID: c.unposted, Op: r.op, SGL: r.list[:], Remote: r.remote, Invalidate: r.remote.Key,
-			Unsignaled: c.unposted+1 < end && r.op != verbs.OpRead && !c.onIWARPCard(),
+			Unsignaled: c.unposted+1 < end && r.op != verbs.OpRead,
 		})
 	}
 	if len(c.batch) > 0 && c.err() == nil {
@@ -112,9 +112,6 @@ func (c *RDMA) post() {
 		}
 	}
 }
-
-// onIWARPCard includes siw, which sends an unsignalled request from its own pages, even after a later one has completed.
-func (c *RDMA) onIWARPCard() bool { return c.caps.EarlyCompletion && c.caps.External }
 
 // retire ends the requests up to a position.
 func (c *RDMA) retire(position uint64) {

@@ -7,13 +7,14 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/timer"
 	"github.com/verbena-rdma/verbena/internal/wire/iscsi"
 	"github.com/verbena-rdma/verbena/internal/wire/scsi"
 )
 
-// driver is a session's goroutine for the life of one connection.
-type driver struct {
+// pilot is a session's goroutine for the life of one connection.
+type pilot struct {
 	*Session
 	link *link
 
@@ -36,7 +37,7 @@ const (
 )
 
 // drive returns why the connection has to end.
-func (d *driver) drive() error {
+func (d *pilot) drive() error {
 	conn := d.link.conn
 	ticker := time.AfterFunc(d.dialer.Timeout/ticks, func() {
 		d.ticked.Store(true)
@@ -74,7 +75,7 @@ func (d *driver) drive() error {
 }
 
 // next takes a command from the queue, if one may be sent now.
-func (d *driver) next() *command {
+func (d *pilot) next() *command {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.cancelled && d.grace == nil {
@@ -99,7 +100,7 @@ func (d *driver) next() *command {
 }
 
 // settle ends a command that has its answer, once nothing else can touch its memory.
-func (d *driver) settle(c *command) {
+func (d *pilot) settle(c *command) {
 	if !c.answered || c.lent > 0 {
 		return
 	}
@@ -130,7 +131,7 @@ func (d *driver) settle(c *command) {
 }
 
 // abortOne asks the target to abort a command that was cancelled. It is called with mu held.
-func (d *driver) abortOne() {
+func (d *pilot) abortOne() {
 	for _, c := range d.flying {
 		if c.cancel == nil {
 			continue
@@ -147,7 +148,7 @@ func (d *driver) abortOne() {
 	d.cancelled = false
 }
 
-func (d *driver) endAbort() {
+func (d *pilot) endAbort() {
 	if d.grace != nil {
 		d.grace.Stop()
 		d.grace = nil
@@ -155,12 +156,12 @@ func (d *driver) endAbort() {
 }
 
 // tick counts silence, and so does not hold a stall of this process against the target.
-func (d *driver) tick() {
+func (d *pilot) tick() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	limit := d.dialer.CommandTimeout
+	limit := d.dialer.ReplyTimeout
 	overdue := func(c *command) bool { return timer.Now()-c.began > limit }
-	late := func() error { return fmt.Errorf("the target has not answered it in %v", limit) }
+	late := func() error { return driver.ErrTimeout.Errorf("the target has not answered it in %v", limit) }
 	for _, c := range d.flying {
 		if c.cancel == nil && overdue(c) {
 			c.cancel, d.cancelled = late(), true
@@ -179,6 +180,6 @@ func (d *driver) tick() {
 	case d.silent == 2:
 		d.link.send(&iscsi.Header{Op: iscsi.NopOut, Immediate: true, Flags: iscsi.Final, Tag: d.link.newTag(), Transfer: iscsi.NoTag}, nil)
 	case d.silent > ticks:
-		d.link.conn.Abort(fmt.Errorf("the target was silent for %v", d.dialer.Timeout))
+		d.link.conn.Abort(driver.ErrTimeout.Errorf("the target was silent for %v", d.dialer.Timeout))
 	}
 }
