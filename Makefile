@@ -1,11 +1,21 @@
 # docs/testing.md says what each target needs.
 
-.PHONY: all test race lint interop interop-full bench clean
+PREFIX ?= /usr/local
+
+.PHONY: all install uninstall package test race lint interop interop-full fuzz bench api clean
 
 all:
-	CGO_ENABLED=0 go build -o bin/verbena ./cmd/verbena
-	@if printf '#include <rdma/rdma_cma.h>\n' | $(CC) -E - >/dev/null 2>&1; then $(MAKE) -s -C dropin; else \
-		echo 'make: `verbena run` is left out, since its libraries need gcc, libibverbs-dev and librdmacm-dev' >&2; fi
+	@scripts/build
+
+# Under sudo, Go is often not on the PATH. What `make` has built is then installed as it is.
+install: $(if $(shell command -v go),all)
+	@scripts/install "$(DESTDIR)" "$(PREFIX)"
+
+uninstall:
+	@scripts/install --undo "$(DESTDIR)" "$(PREFIX)"
+
+package: all
+	@scripts/package
 
 test:
 	go test ./...
@@ -23,8 +33,14 @@ interop-full:
 	scripts/interop interop,full
 	go test -count 1 -timeout 60m ./internal/sim -run TestWorkload -seeds 100000
 
+fuzz:
+	scripts/fuzz
+
 bench:
 	scripts/bench
 
+api:
+	go test ./internal/promise ./cmd/verbena -run TestPromised -record
+
 clean:
-	rm -rf bin lib dist
+	rm -rf bin lib share dist

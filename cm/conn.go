@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/verbena-rdma/verbena/internal/address"
 	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/mailbox"
 	"github.com/verbena-rdma/verbena/verbs"
@@ -64,7 +65,7 @@ func Dial(ctx context.Context, device *verbs.Device, to netip.AddrPort, config *
 		}
 		_ = c.Close()
 	}
-	return nil, fmt.Errorf("cannot connect to %v: %w", to, err)
+	return nil, fmt.Errorf("cannot connect to %s: %w", address.TypedPlace(device.Info().Name, to), err)
 }
 
 // establish makes the QP, offers it with start, and waits for the outcome.

@@ -88,7 +88,7 @@ func (d *dialer) connect(ctx context.Context, portal address.Address) (*link, er
 		}
 		conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, netip.AddrPortFrom(ip, portal.Port))
 		if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("%w; check the address, and that the target listens on TCP", cmp.Or(errors.Unwrap(err), err))
 		}
 		return tcpLink(conn), nil
 	}

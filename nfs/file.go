@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/verbena-rdma/verbena/internal/driver"
 	"github.com/verbena-rdma/verbena/internal/nfs/remote"
 	"github.com/verbena-rdma/verbena/internal/wire/nfs3"
 )
@@ -78,7 +79,7 @@ func (f *File) do(op string, rights uint32, offset int64, length int, do func() 
 	var err error
 	switch {
 	case f.closed.Load():
-		err = fs.ErrClosed
+		err = errClosed
 	case remote.Rights(f.flag)&rights != rights:
 		err = syscall.EBADF
 	case f.isDir && rights != 0:
@@ -299,7 +300,9 @@ func (f *File) Sync() error {
 // Close syncs the file, and closes it whether or not that works.
 func (f *File) Close() error {
 	if f.closed.Swap(true) {
-		return pathError("close", f.name, fs.ErrClosed)
+		return pathError("close", f.name, errClosed)
 	}
 	return pathError("close", f.name, f.data.Close(f.c.ctx))
 }
+
+var errClosed = driver.ErrClosed.Errorf("%w", fs.ErrClosed)

@@ -36,7 +36,7 @@ func newBench() *cobra.Command {
 			"of all of them beside plain TCP. Latency is half the round trip, and all of it for read and atomic.",
 		Example: "  verbena bench\n  verbena bench send --size 64 --latency\n" +
 			"  verbena bench --listen roce://192.0.2.1    # then, on another host:\n  verbena bench write roce://192.0.2.1",
-		Args: cobra.MaximumNArgs(2),
+		Args: cobra.MaximumNArgs(2), ValidArgs: []string{"write", "read", "send", "atomic", "stream"},
 	}
 	f := &benchFlags{deviceFlags: addDeviceFlags(command), device: deviceValue{choices: address.Schemes}}
 	flags := command.Flags()

@@ -71,7 +71,7 @@ func explainFile(ctx context.Context, name, page string) (*report.Report, error)
 	} else {
 		var err error
 		if file, err = os.Open(name); err != nil {
-			return nil, fmt.Errorf("cannot read the capture: %w", err)
+			return nil, fmt.Errorf("cannot read the capture: %w; name a file that --capture or tcpdump -w wrote", err)
 		}
 		defer file.Close()
 	}

@@ -40,7 +40,7 @@ func (f *faultFlags) add(command *cobra.Command) {
 	f.seed.seed = uint64(rand.Uint32()) // short enough to type
 	flags := command.Flags()
 	flags.StringArrayVar(&f.rules, "fault", nil,
-		"inject a fault by this `rule`, like drop:rate=1% or fail:call=reg_mr,nth=3; repeatable (see docs/faults.md)")
+		"inject a fault by this `rule`, like drop:rate=1% or fail:call=reg_mr,nth=3; repeatable (see faults.md in the manual)")
 	flags.Var(&f.seed, "seed", "repeat the fault rules' decisions; without it a seed is chosen and printed")
 	flags.BoolVar(&f.child, "fault-child", false, "this process was started by another, with its rules")
 	flags.Lookup("fault-child").Hidden = true

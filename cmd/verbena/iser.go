@@ -18,8 +18,11 @@ func newISERCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "iser",
 		Short: "Serve files as disks, and use a target's disks, over iSER or iSCSI",
-		Args:  cobra.NoArgs,
-		RunE:  func(*cobra.Command, []string) error { return usagef("give one of serve, ls and cp") },
+		Long: "The other end is verbena iser, or Linux. An address is SCHEME://HOST[:PORT][/IQN[/LUN]], with the scheme roce,\n" +
+			"iwarp, shm, nic or tcp. The port is 3260 by default.",
+		Example: "  verbena iser serve disk.img --size 1GiB\n  verbena iser ls roce://127.0.0.1",
+		Args:    cobra.NoArgs,
+		RunE:    func(*cobra.Command, []string) error { return usagef("name one of serve, ls and cp") },
 	}
 	command.AddCommand(newISERServeCommand(), newISERListCommand(), newISERCopyCommand())
 	return command

@@ -11,28 +11,30 @@ import (
 	"github.com/verbena-rdma/verbena/internal/units"
 )
 
+type servedTarget struct {
+	servingJSON
+	Target string      `json:"target"`
+	LUNs   []servedLUN `json:"luns"`
+}
+
+type servedLUN struct {
+	LUN       int    `json:"lun"`
+	File      string `json:"file"`
+	Size      int64  `json:"size"`
+	BlockSize int    `json:"block_size"`
+	ReadOnly  bool   `json:"read_only"`
+}
+
 // announce prints that the server is ready, in one write, so that whoever reads the first line has them all.
 func (s *iserServer) announce(out io.Writer) error {
-	type lun struct {
-		LUN       int    `json:"lun"`
-		File      string `json:"file"`
-		Size      int64  `json:"size"`
-		BlockSize int    `json:"block_size"`
-		ReadOnly  bool   `json:"read_only"`
-	}
-	ready := struct {
-		Listening []string `json:"listening"`
-		Target    string   `json:"target"`
-		LUNs      []lun    `json:"luns"`
-		Attach    []string `json:"linux"`
-	}{Target: s.target.Name, Attach: []string{}}
+	ready := servedTarget{servingJSON: servingJSON{Linux: []string{}}, Target: s.target.Name}
 	var text strings.Builder
 	for _, p := range s.portals {
-		ready.Listening, ready.Attach = append(ready.Listening, address.Typed(p.Scheme, p.at)), append(ready.Attach, s.iscsiadm(p)...)
+		ready.Listening, ready.Linux = append(ready.Listening, address.Typed(p.Scheme, p.at)), append(ready.Linux, s.iscsiadm(p)...)
 	}
 	fmt.Fprintf(&text, "listening on %s\ntarget %s\n", strings.Join(ready.Listening, " and "), ready.Target)
 	for number, d := range s.target.Disks {
-		l := lun{number, d.ID, d.Size - d.Size%int64(d.BlockSize), d.BlockSize, d.ReadOnly}
+		l := servedLUN{number, d.ID, d.Size - d.Size%int64(d.BlockSize), d.BlockSize, d.ReadOnly}
 		ready.LUNs = append(ready.LUNs, l)
 		fmt.Fprintf(&text, "  LUN %d: %s, %s\n", number, oneLine(l.File), describeDisk(l.Size, l.BlockSize, l.ReadOnly))
 	}

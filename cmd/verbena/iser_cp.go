@@ -105,7 +105,7 @@ func copyDisk(command *cobra.Command, initiator *iser.ClientConfig, from, to str
 	case err != nil:
 		return fmt.Errorf("the copy stopped after %s of %s: %w", units.Rough(copied), units.Rough(source.size), err)
 	case asJSON:
-		return printSafeJSON(report, map[string]any{"bytes": copied, "seconds": took.Seconds(), "bytes_per_sec": rate})
+		return printSafeJSON(report, copiedJSON{copied, took.Seconds(), rate})
 	}
 	_, err = fmt.Fprintf(report, "copied %s in %v, %s/s\n", units.Rough(copied), roughly(took.Microseconds()), units.Rough(int64(rate)))
 	return err

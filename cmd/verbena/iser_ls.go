@@ -52,7 +52,7 @@ func newISERListCommand() *cobra.Command {
 			if targets == nil {
 				return err
 			} else if flags.json {
-				return cmp.Or(printSafeJSON(command.OutOrStdout(), map[string]any{"targets": targets}), err)
+				return cmp.Or(printSafeJSON(command.OutOrStdout(), targetsJSON{targets}), err)
 			}
 			return cmp.Or(printTargets(command.OutOrStdout(), a, targets), err)
 		})

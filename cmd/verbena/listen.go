@@ -25,7 +25,7 @@ func listen(command *cobra.Command, host *verbena.Host, at address.Address, asJS
 		host.Logger.Warn("listening beyond loopback: whoever can reach this address may connect, and nothing is encrypted")
 	}
 	if where := address.Typed(at.Scheme, listener.Addr()); asJSON {
-		err = printSafeJSON(command.OutOrStdout(), map[string][]string{"listening": {where}})
+		err = printSafeJSON(command.OutOrStdout(), listeningJSON{[]string{where}})
 	} else {
 		_, err = fmt.Fprintln(command.OutOrStdout(), "listening on", where)
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"os"
 	"os/signal"
 	"strconv"
@@ -38,26 +39,51 @@ func run() int {
 	return execute(ctx, os.Args[1:], os.Stdout, os.Stderr)
 }
 
-func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+func newRoot() *cobra.Command {
 	root := &cobra.Command{
-		Use:           "verbena",
-		Short:         "RDMA in an ordinary process: no card, no kernel module, no root",
-		Example:       "  verbena ping\n  verbena bench",
-		SilenceErrors: true,
-		SilenceUsage:  true,
+		Use:   "verbena",
+		Short: "RDMA in an ordinary process: no card, no kernel module, no root",
+		Long: "RDMA in an ordinary process: no card, no kernel module, no root.\n\n" +
+			"An address is SCHEME://HOST[:PORT][/PATH], with the scheme roce, iwarp, shm or nic, or for storage also tcp.\n" +
+			"A bare host means roce. A failure exits with status 1, and wrong usage with 2.",
+		Example: "  verbena ping\n  verbena bench\n  verbena run -- ibv_devinfo",
+		Version: describeVersion(), SilenceErrors: true, SilenceUsage: true, DisableAutoGenTag: true,
 	}
-	began := false // errors before a command begins are cobra's, about the arguments
 	for _, newCommand := range commands {
-		command := newCommand()
-		for _, runnable := range append([]*cobra.Command{command}, command.Commands()...) {
-			if body := runnable.RunE; body != nil {
-				runnable.RunE = func(c *cobra.Command, args []string) error {
-					began = true
-					return body(c, args)
-				}
+		root.AddCommand(newCommand())
+	}
+	root.SetVersionTemplate("verbena {{.Version}}\n")
+	root.InitDefaultVersionFlag()
+	root.InitDefaultHelpCmd()
+	for command := range within(root) {
+		if command.Name() == "help" {
+			command.Example = "  verbena help nfs serve"
+		}
+		reword(command)
+		complete(command)
+	}
+	return root
+}
+
+// within yields a command and all that are under it.
+func within(command *cobra.Command) iter.Seq[*cobra.Command] {
+	return func(yield func(*cobra.Command) bool) {
+		for rest := []*cobra.Command{command}; len(rest) > 0 && yield(rest[0]); {
+			rest = append(rest[1:], rest[0].Commands()...)
+		}
+	}
+}
+
+func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	root := newRoot()
+	began := false // errors before a command begins are cobra's, about the arguments
+	for command := range within(root) {
+		if body := command.RunE; body != nil {
+			command.RunE = func(c *cobra.Command, args []string) error {
+				began = true
+				return body(c, args)
 			}
 		}
-		root.AddCommand(command)
 	}
 	root.SetArgs(args)
 	root.SetOut(stdout)
@@ -88,11 +114,6 @@ type statusError struct {
 }
 
 func (e statusError) Error() string { return fmt.Sprintf("exit status %d", e.status) }
-
-// usageError is a mistake in the command line.
-type usageError struct{ error }
-
-func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
 // oneLine makes text safe to print as one line of a terminal, whoever wrote it.
 func oneLine(text string) string {

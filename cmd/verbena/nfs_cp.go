@@ -110,9 +110,7 @@ func (c *nfsCopier) copy(command *cobra.Command, from []transfer.Node, to transf
 	mu.Lock()
 	defer mu.Unlock()
 	if failure == nil && c.json {
-		return printSafeJSON(command.OutOrStdout(), map[string]any{
-			"files": files, "bytes": bytes, "seconds": took.Seconds(), "bytes_per_sec": float64(bytes) / took.Seconds(),
-		})
+		return printSafeJSON(command.OutOrStdout(), copiedFilesJSON{files, copiedJSON{bytes, took.Seconds(), float64(bytes) / took.Seconds()}})
 	}
 	return failure
 }

@@ -109,24 +109,26 @@ func printNFSFiles(to io.Writer, files []nfsFile, long, asJSON bool) error {
 	return out.Flush()
 }
 
-func nfsFileJSON(f *nfsFile) any {
+type listedFile struct {
+	Name     string    `json:"name"`
+	Raw      []byte    `json:"name_base64,omitempty"`
+	Type     string    `json:"type"`
+	Size     uint64    `json:"size"`
+	Mode     string    `json:"mode"`
+	UID      uint32    `json:"uid"`
+	GID      uint32    `json:"gid"`
+	Links    uint32    `json:"links"`
+	Modified time.Time `json:"modified"`
+	Target   string    `json:"target,omitempty"`
+}
+
+func nfsFileJSON(f *nfsFile) listedFile {
 	a := &f.Attr
 	var raw []byte
 	if !utf8.ValidString(f.Name) {
 		raw = []byte(f.Name)
 	}
-	return struct {
-		Name     string    `json:"name"`
-		Raw      []byte    `json:"name_base64,omitempty"`
-		Type     string    `json:"type"`
-		Size     uint64    `json:"size"`
-		Mode     string    `json:"mode"`
-		UID      uint32    `json:"uid"`
-		GID      uint32    `json:"gid"`
-		Links    uint32    `json:"links"`
-		Modified time.Time `json:"modified"`
-		Target   string    `json:"target,omitempty"`
-	}{
+	return listedFile{
 		f.Name, raw, [...]string{"unknown", "file", "directory", "block", "char", "symlink", "socket", "fifo"}[a.Type],
 		a.Size, fmt.Sprintf("%04o", a.Mode), a.UID, a.GID, a.Links, a.Mtime.Time().UTC(), f.target,
 	}

@@ -48,7 +48,7 @@ func newNFSMountCommand() *cobra.Command {
 				return err
 			}
 			if out := command.OutOrStdout(); asJSON {
-				_ = printSafeJSON(out, map[string]string{"mounted": addr, "dir": dir}) // the mount serves all the same
+				_ = printSafeJSON(out, mountedJSON{addr, dir}) // the mount serves all the same
 			} else {
 				fmt.Fprintf(out, "mounted %s on %s\n", oneLine(addr), oneLine(dir))
 			}

@@ -215,7 +215,7 @@ func (s *nfsServer) announce(out io.Writer, host *verbena.Host) error {
 		host.Logger.Warn("listening beyond loopback without --allow: whoever can reach this address may use the files, and nothing is encrypted")
 	}
 	if s.json {
-		return printSafeJSON(out, map[string][]string{"listening": addresses, "linux": commands})
+		return printSafeJSON(out, servingJSON{listeningJSON{addresses}, commands})
 	} else if len(commands) > 0 {
 		text += "Linux mounts it, as root, with:\n"
 	}

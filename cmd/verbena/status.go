@@ -33,7 +33,7 @@ func newStatusCommand() *cobra.Command {
 			}
 			out := bufio.NewWriter(command.OutOrStdout()) // it keeps the first error for Flush
 			if asJSON {
-				err = printSafeJSON(out, map[string]any{"processes": processes})
+				err = printSafeJSON(out, statusJSON{processes})
 			} else {
 				printStatus(out, processes, all)
 			}

@@ -128,6 +128,11 @@ func Typed(scheme string, at netip.AddrPort) string {
 	return Address{Scheme: scheme, Host: TypedHost(scheme, at.Addr()), Port: at.Port()}.String()
 }
 
+// TypedPlace is Typed without the scheme.
+func TypedPlace(scheme string, at netip.AddrPort) string {
+	return strings.TrimPrefix(Typed(scheme, at), scheme+"://")
+}
+
 // TypedHost undoes the shm device's keeping of a name as a zone.
 func TypedHost(scheme string, addr netip.Addr) string {
 	if scheme == "shm" && addr.Zone() != "" && addr.WithZone("") == netip.IPv6Loopback() {

@@ -22,7 +22,7 @@ func FindLibraries(executable string) (string, error) {
 	for _, name := range append(preloads, engine) {
 		if _, err := os.Stat(filepath.Join(dir, name)); err != nil {
 			return "", fmt.Errorf("`verbena run` needs its C libraries, and %s has no %s; `go install` and `go run` do not build them: "+
-				"run `make` in a checkout, with gcc, libibverbs-dev and librdmacm-dev installed, and use bin/verbena", dir, name)
+				"install the .deb, or run `make` in a checkout, with gcc, libibverbs-dev and librdmacm-dev installed, and use bin/verbena", dir, name)
 		}
 	}
 	return dir, nil

@@ -17,7 +17,7 @@ const module = "github.com/verbena-rdma/verbena"
 // layers go from the top down. A name stands for a directory and those below it, and "." for the root package alone.
 // A package may import those under its own name, and those of lower layers. The top one is test support.
 var layers = [][]string{
-	{"interop", "internal/wire/wiretest", "internal/sim"},
+	{"interop", "internal/soak", "internal/promise", "internal/wire/wiretest", "internal/sim"},
 	{"cmd"},
 	{"dropin"},
 	{"internal/explain", "internal/bench", "internal/launch"},

@@ -61,6 +61,9 @@ func FindInterface(addr netip.Addr) (*net.Interface, error) {
 			}
 		}
 	}
+	if addr.IsLoopback() {
+		return nil, driver.ErrInvalid.Errorf("%v is not an address of this host (%w); bring loopback up with `ip link set lo up`", addr, unix.EADDRNOTAVAIL)
+	}
 	return nil, driver.ErrInvalid.Errorf("%v is not an address of this host (%w); `ip address` lists them", addr, unix.EADDRNOTAVAIL)
 }
 
@@ -153,7 +156,7 @@ func (l *Link) Trouble(to netip.Addr, qp uint32, since timer.Time) error {
 	}
 	switch t.errno {
 	case unix.ECONNREFUSED:
-		return fmt.Errorf("its UDP port is closed (%w): the peer's process has exited, or was never started", t.errno)
+		return fmt.Errorf("its UDP port is closed (%w): the peer's process has exited, or was never started; start it, or check the address", t.errno)
 	case unix.EMSGSIZE:
 		return fmt.Errorf("packets are too large for the path (%w): lower the interface's MTU", t.errno)
 	case unix.EPERM, unix.EACCES:

@@ -63,7 +63,7 @@ type Link struct {
 func Open(options Options) (*Link, error) {
 	addr := options.Addr.Unmap()
 	if !addr.IsValid() || addr.IsUnspecified() || addr.IsMulticast() {
-		return nil, driver.ErrInvalid.Errorf("a RoCE device needs one specific address of this host, not %v", addr)
+		return nil, driver.ErrInvalid.Errorf("a RoCE device needs one specific address of this host, not %v; `ip address` lists them", addr)
 	}
 	nic, err := FindInterface(addr)
 	if err != nil {

@@ -2,6 +2,7 @@ package disk
 
 import (
 	"bytes"
+	"encoding/hex"
 	"errors"
 	"slices"
 	"syscall"
@@ -136,4 +137,23 @@ func FuzzCommand(f *testing.F) {
 			}
 		}
 	})
+}
+
+// Initiators know a disk by these across upgrades.
+func TestIdentityKeepsItsFormat(t *testing.T) {
+	const serial = "947205b24e38c018d20355db16318533"
+	target, _ := newDisk(false)
+	naa, _ := hex.DecodeString("3" + serial[1:16])
+	for page, wants := range map[byte][]string{pageSerial: {serial}, pageIdentity: {"\x01\x03\x00\x08" + string(naa), "VERBENA " + serial}} {
+		c := Command{CDB: scsi.CDB{0: scsi.Inquiry.Code(), 1: 1, 2: page, 4: 255}}
+		data := make([]byte, target.Prepare(&c, 0, Offer{In: 255}, new(scsi.Code)))
+		if !c.Try(data) {
+			c.Run(data)
+		}
+		for _, want := range wants {
+			if !bytes.Contains(data, []byte(want)) {
+				t.Errorf("page %#x is %q, without %q", page, data, want)
+			}
+		}
+	}
 }

@@ -1,0 +1,26 @@
+//go:build man
+
+package main
+
+import (
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/cobra/doc"
+)
+
+// The build runs this command. Its tag keeps the library that writes the pages out of the program that is installed.
+func init() {
+	commands = append(commands, func() *cobra.Command {
+		return &cobra.Command{Use: "man DIR", Hidden: true, Args: cobra.ExactArgs(1), RunE: writeManPages}
+	})
+}
+
+func writeManPages(command *cobra.Command, args []string) error {
+	for page := range within(command.Root()) {
+		page.Long = strings.ReplaceAll(page.Long, "`", "") // the library reads Markdown
+		page.DisableAutoGenTag = true
+	}
+	header := &doc.GenManHeader{Source: "Verbena " + strings.TrimSpace(version), Manual: "Verbena"}
+	return doc.GenManTree(command.Root(), header, args[0])
+}

@@ -1,0 +1,91 @@
+//go:build interop && full
+
+package soak
+
+import (
+	"bufio"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"runtime"
+	"runtime/debug"
+	"strconv"
+	"sync"
+	"testing"
+)
+
+// roleVariable makes the test binary a server, a client or a hog.
+const roleVariable = "VERBENA_SOAK_ROLE"
+
+func TestMain(m *testing.M) {
+	role := os.Getenv(roleVariable)
+	if role == "" {
+		os.Exit(m.Run())
+	}
+	ip, dir, generation := os.Args[1], os.Args[2], must(strconv.Atoi(os.Args[3]))
+	switch role {
+	case "server":
+		serve(ip, dir, uint64(generation))
+	case "client": // what a killed one had in flight may land late, so the next has other regions
+		new(crew).start(ip, dir, len(schemes)*(1+generation%(regions/len(schemes)-1)), uint64(generation))
+	case "hog":
+		go func() {
+			for sum := [32]byte{}; ; {
+				sum = sha256.Sum256(sum[:])
+			}
+		}()
+	}
+	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); { // it ends with the test
+		check(json.NewEncoder(os.Stdout).Encode(measure()))
+	}
+}
+
+// usage is what a process holds.
+type usage struct{ Goroutines, Descriptors, Heap, Resident int }
+
+func (u usage) String() string {
+	return fmt.Sprintf("%3d goroutines, %3d descriptors, heap %5.1f MiB, resident %3d MiB", u.Goroutines, u.Descriptors, float64(u.Heap)/(1<<20), u.Resident>>20)
+}
+
+func measure() (u usage) {
+	var memory runtime.MemStats
+	runtime.GC() // and once more below, for sync.Pool
+	debug.FreeOSMemory()
+	runtime.ReadMemStats(&memory)
+	must(fmt.Sscan(string(must(os.ReadFile("/proc/self/statm"))), new(int), &u.Resident))
+	return usage{runtime.NumGoroutine(), len(must(os.ReadDir("/proc/self/fd"))), int(memory.HeapAlloc), u.Resident * os.Getpagesize()}
+}
+
+type process struct {
+	t       *testing.T
+	cmd     *exec.Cmd
+	asks    io.Writer
+	answers *json.Decoder
+	kill    func()
+}
+
+// spawn returns once the process is ready. It must not end by itself.
+func spawn(t *testing.T, role, ip, dir string, generation int) *process {
+	cmd := exec.Command(must(os.Executable()), ip, dir, strconv.Itoa(generation))
+	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role), os.Stderr
+	p := &process{t: t, cmd: cmd, asks: must(cmd.StdinPipe()), answers: json.NewDecoder(must(cmd.StdoutPipe()))}
+	check(cmd.Start())
+	p.kill = sync.OnceFunc(func() {
+		if _, _ = cmd.Process.Kill(), cmd.Wait(); cmd.ProcessState.Exited() {
+			t.Errorf("a %s ended by itself: %v", role, cmd.ProcessState)
+		}
+	})
+	p.measure()
+	return p
+}
+
+func (p *process) measure() (u usage) {
+	_, _ = io.WriteString(p.asks, "\n")
+	if err := p.answers.Decode(&u); err != nil {
+		p.t.Errorf("a process is gone: %v", err)
+	}
+	return u
+}
