@@ -136,6 +136,9 @@ func (r *Request) claim() error {
 	return nil
 }
 
+// Device returns the device that the request came to.
+func (r *Request) Device() *verbs.Device { return r.device }
+
 // Accept makes a QP of the request's type, and waits until it is connected. If it fails, the request is rejected.
 func (r *Request) Accept(ctx context.Context, config *Config) (*Conn, error) {
 	if err := r.claim(); err != nil {

@@ -46,7 +46,7 @@ func mockTarget(t *testing.T, serve func(conn *mover.RDMA, pdu *mover.PDU), faul
 	var group sync.WaitGroup
 	t.Cleanup(group.Wait)
 	session := func(request *cm.Request) {
-		conn, err := mover.Accept(t.Context(), listener.Device(), request)
+		conn, err := mover.Accept(t.Context(), request)
 		if err != nil {
 			return
 		}

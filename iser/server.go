@@ -162,10 +162,9 @@ func (s *Server) find(name string) *target {
 // Serve serves iSER until the context ends or the server is closed, which is no error, or the listener fails. It closes
 // the listener, ends the listener's sessions, and returns when their commands have left the storage.
 func (s *Server) Serve(ctx context.Context, listener *cm.Listener) error {
-	device := listener.Device()
-	return serve(ctx, s, listener, address.Typed(device.Info().Name, listener.Addr()), listener.Next,
+	return serve(ctx, s, listener, address.Typed(listener.Device().Info().Name, listener.Addr()), listener.Next,
 		func(ctx context.Context, request *cm.Request) (mover.Conn, error) {
-			conn, err := mover.Accept(ctx, device, request)
+			conn, err := mover.Accept(ctx, request)
 			if err != nil {
 				return nil, fmt.Errorf("cannot accept %v: %w", request.Peer, err)
 			}

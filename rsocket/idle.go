@@ -16,6 +16,7 @@ const (
 // idler is the part of a connection that acts when nothing happens: it gives back memory, and checks on the peer.
 type idler struct {
 	keepAlive time.Duration
+	byDevice  bool // it makes all checks but the first. A card cannot
 	timer     *time.Timer
 	ticking   bool
 	active    bool // in this tick
@@ -45,7 +46,7 @@ func (i *idler) wakeAbout(wait time.Duration) {
 }
 
 func (c *Conn) rest() {
-	if c.idle.ticking = false; c.idle.keepAlive > 0 && c.failure == nil && !c.peerClosed {
+	if c.idle.ticking = false; c.idle.keepAlive > 0 && !c.idle.byDevice && c.failure == nil && !c.peerClosed {
 		c.idle.wakeAbout(max(c.idle.keepAlive, time.Millisecond))
 	}
 }

@@ -56,12 +56,16 @@ type Config struct {
 // syscall.ECONNREFUSED.
 func Dial(ctx context.Context, addr string, config *Config) (*Conn, error) {
 	config = cmp.Or(config, new(Config))
-	return config.open(func(options *cm.Config) (*cm.Conn, error) { return config.Host.Dial(ctx, addr, options) })
+	device, to, err := config.Host.Route(ctx, addr)
+	if err != nil {
+		return nil, err
+	}
+	return Connect(ctx, device, to, config)
 }
 
 // Connect is Dial from a device of the caller's choice.
 func Connect(ctx context.Context, device *verbs.Device, to netip.AddrPort, config *Config) (*Conn, error) {
-	return cmp.Or(config, new(Config)).open(func(options *cm.Config) (*cm.Conn, error) { return cm.Dial(ctx, device, to, options) })
+	return cmp.Or(config, new(Config)).open(device, func(options *cm.Config) (*cm.Conn, error) { return cm.Dial(ctx, device, to, options) })
 }
 
 // Accept answers a request that came to a cm.Listener, for a server that looks at its peers first. It rejects one that
@@ -76,7 +80,7 @@ func Accept(ctx context.Context, request *cm.Request, config *Config) (*Conn, er
 		_ = request.Reject(nil) // it can only have been withdrawn
 		return nil, fmt.Errorf("cannot accept %v: %w", request.Peer, err)
 	}
-	return config.open(func(options *cm.Config) (*cm.Conn, error) { return request.Accept(ctx, options) })
+	return config.open(request.Device(), func(options *cm.Config) (*cm.Conn, error) { return request.Accept(ctx, options) })
 }
 
 func (config *Config) check() error {
@@ -87,14 +91,18 @@ func (config *Config) check() error {
 }
 
 // open makes a stream of the connection that establish makes.
-func (config *Config) open(establish func(*cm.Config) (*cm.Conn, error)) (*Conn, error) {
+func (config *Config) open(device *verbs.Device, establish func(*cm.Config) (*cm.Conn, error)) (*Conn, error) {
 	if err := config.check(); err != nil {
 		return nil, err
 	}
 	c, greeting := newConn(config), make([]byte, rs.HelloSize)
+	keepAlive := time.Duration(cm.None)
+	if c.idle.byDevice = !device.Caps().External; c.idle.byDevice && c.idle.keepAlive > 0 {
+		keepAlive = max(c.idle.keepAlive, time.Millisecond)
+	}
 	conn, err := establish(&cm.Config{
 		QP:          verbs.QPConfig{SendDepth: sendDepth, RecvDepth: recvDepth, MaxSGE: 1},
-		PrivateData: greeting, KeepAlive: cm.None, // a card has none, so a stream has its own
+		PrivateData: greeting, KeepAlive: keepAlive,
 		Prepare: func(conn *cm.Conn) error { return c.prepare(conn, greeting) },
 	})
 	if err != nil {

@@ -154,8 +154,7 @@ func (c *Conn) postWithSend(request *verbs.SendWR, m rs.Message, signal bool) {
 	requests, first := [2]verbs.SendWR{*request}, 1
 	if len(request.SGL)+len(request.Inline) > 0 {
 		requests[0].Op, first = verbs.OpWrite, 0
-		// Linux's siw may lend TCP the pages of an unsignalled WRITE, and keep them past a later completion.
-		c.number(&requests[0], c.memory.held == nil && m.Op() == rs.OpData && len(request.SGL) > 0)
+		c.number(&requests[0], false)
 	}
 	requests[1].SGL = []verbs.SGE{c.memory.notes.SGE(binary.NativeEndian.AppendUint32(c.memory.sendNote(c.out.posted), uint32(m)))}
 	c.number(&requests[1], signal)

@@ -16,9 +16,6 @@ func (l *Latch) Lock() {
 	}
 }
 
-// TryLock takes the latch if it is free, and reports whether it was.
-func (l *Latch) TryLock() bool { return l.held.CompareAndSwap(0, 1) }
-
 func (l *Latch) wait() {
 	const spins, yields = 128, 128
 	for tries := 0; l.held.Load() != 0 || !l.held.CompareAndSwap(0, 1); tries++ {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/verbena-rdma/verbena/internal/bench/scale"
@@ -39,14 +40,14 @@ func against(s setting, targets bool) []row {
 	write, read, send, tcp := s.bandwidth("write"), s.bandwidth("read"), s.bandwidth("send"), s.bandwidth("--device=tcp")
 	latency, rate := s.latency("send"), s.rate("send")
 	rows := []row{
-		{what: "1 MiB WRITE", ours: write, peerName: "TCP", peer: tcp, least: 0.7},
-		{what: "1 MiB READ", ours: read, peerName: "TCP", peer: tcp, least: 0.7},
-		{what: "1 MiB SEND", ours: send, peerName: "TCP", peer: tcp, least: 0.7},
+		{what: "1 MiB WRITE", ours: write, peerName: "TCP", peer: tcp, least: 0.9},
+		{what: "1 MiB READ", ours: read, peerName: "TCP", peer: tcp, least: 0.9},
+		{what: "1 MiB SEND", ours: send, peerName: "TCP", peer: tcp, least: 0.9},
 		{what: "1 MiB WRITE", ours: write, peerName: "UCX ucp_put_bw", peer: s.ucx("ucp_put_bw", large, 4000, gigabytes)},
 		{what: "1 MiB READ", ours: read, peerName: "UCX ucp_get", peer: s.ucx("ucp_get", large, 2000, gigabytes), least: 1.5},
 		{what: "1 MiB SEND", ours: send, peerName: "UCX tag_bw", peer: s.ucx("tag_bw", large, 2000, gigabytes), least: 1.5},
 		{what: "64 B SEND latency", ours: latency, peerName: "UCX tag_lat", peer: s.ucx("tag_lat", small, 200_000, microseconds), most: 1},
-		{what: "64 B SEND latency", ours: latency, peerName: "TCP", peer: s.latency("--device=tcp")},
+		{what: "64 B SEND latency", ours: latency, peerName: "TCP", peer: s.latency("--device=tcp"), most: 1.2},
 		{what: "64 B SEND rate", ours: rate, peerName: "UCX tag_bw", peer: s.ucx("tag_bw", small, 400_000, millions), least: 5},
 	}
 	for i := range rows {
@@ -79,8 +80,8 @@ func iwarp(s setting) []row {
 
 func shm(s setting) []row {
 	return []row{
-		{what: "1 MiB SEND", ours: s.bandwidth("send"), peerName: "UCX tag_bw", peer: s.ucx("tag_bw", large, 20_000, gigabytes), least: 0.9},
-		{what: "64 B SEND latency", ours: s.latency("send"), peerName: "UCX tag_lat", peer: s.ucx("tag_lat", small, 5_000_000, microseconds), most: 3},
+		{what: "1 MiB SEND", ours: s.bandwidth("send"), peerName: "UCX tag_bw", peer: s.ucx("tag_bw", large, 20_000, gigabytes), least: 1},
+		{what: "64 B SEND latency", ours: s.latency("send"), peerName: "UCX tag_lat", peer: s.ucx("tag_lat", small, 5_000_000, microseconds), most: 1},
 		{what: "64 B SEND rate", ours: s.rate("send"), peerName: "UCX tag_bw", peer: s.ucx("tag_bw", small, 10_000_000, millions)},
 		{what: "allocations per 64 B SEND", ours: s.allocations("send", small), most: 0.01},
 	}
@@ -88,12 +89,9 @@ func shm(s setting) []row {
 
 func loss(clean setting) (rows []row) {
 	lossy := clean.with("--fault=drop:rate=1%")
-	for _, op := range []struct {
-		name, label string
-		least       float64
-	}{{"write", "WRITE", 1.0 / 3}, {"read", "READ", 0}, {"send", "SEND", 0}} {
+	for _, op := range []string{"write", "read", "send"} {
 		rows = append(rows, row{
-			what: "1 MiB " + op.label, ours: lossy.bandwidth(op.name), peerName: "no loss", peer: clean.bandwidth(op.name), least: op.least,
+			what: "1 MiB " + strings.ToUpper(op), ours: lossy.bandwidth(op), peerName: "no loss", peer: clean.bandwidth(op), least: 0.8,
 		})
 	}
 	return rows

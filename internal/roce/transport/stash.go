@@ -14,8 +14,8 @@ const (
 )
 
 type heldPacket struct {
+	bytes [ib.MaxMTU]byte // first, so that it starts on a cache line
 	ib.Packet
-	bytes [ib.MaxMTU]byte
 }
 
 var (

@@ -55,7 +55,9 @@ func (r *requester) deadline() timer.Time {
 		base := r.rtt.timeout(r.waitFrom)
 		return r.waitFrom + min(base<<min(r.timeouts, 16), max(r.env.GiveUp/10, r.rtt.smooth*2, time.Millisecond))
 	case r.qp.Settings.KeepAlive > 0 && r.oldest == r.high:
-		return r.heardAt + r.qp.Settings.KeepAlive
+		// A little early, so that those of many connections wake the process once and share system calls.
+		due := r.heardAt + r.qp.Settings.KeepAlive
+		return due - due%max(r.qp.Settings.KeepAlive/4, 1)
 	}
 	return timer.Never
 }

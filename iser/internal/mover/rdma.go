@@ -63,8 +63,8 @@ func newRDMA(device *verbs.Device, role Role) *RDMA {
 }
 
 // Accept makes a target's connection.
-func Accept(ctx context.Context, device *verbs.Device, request *cm.Request) (*RDMA, error) {
-	c := newRDMA(device, Target)
+func Accept(ctx context.Context, request *cm.Request) (*RDMA, error) {
+	c := newRDMA(request.Device(), Target)
 	_, err := request.Accept(ctx, c.config())
 	return c.connected(err)
 }
