@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"bytes"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -25,5 +26,21 @@ func TestLatchExcludes(t *testing.T) {
 	}
 	if all.Wait(); count.Load() != goroutines*each {
 		t.Fatalf("counted %d", count.Load())
+	}
+}
+
+func TestStreamCopiesAtEveryAlignment(t *testing.T) {
+	src := make([]byte, 400)
+	for i := range src {
+		src[i] = byte(i%251 + 1)
+	}
+	for at := range 70 {
+		for size := range 300 {
+			got, want := make([]byte, 400), make([]byte, 400)
+			copy(want[at:], src[3:][:size])
+			if Stream(got[at:][:size], src[3:][:size]); !bytes.Equal(got, want) {
+				t.Fatalf("%d bytes at %d are wrong", size, at)
+			}
+		}
 	}
 }

@@ -53,6 +53,7 @@ func (l *lane) slot() *slot                  { return &l.slots[l.index(l.next)] 
 // writer is the writing end of a lane. It reads nothing back from it.
 type writer struct {
 	lane
+	copier
 	freed      uint64   // the reader has taken the slots before this
 	head, tail uint32   // bytes of the bulk that were ever written, and freed
 	ends       []uint32 // head, after each slot

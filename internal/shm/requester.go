@@ -77,7 +77,7 @@ func (c *conn) send(w *soft.SendRequest) bool {
 			binary.NativeEndian.PutUint64(data, w.Operand)
 			binary.NativeEndian.PutUint64(data[8:], w.Compare)
 			c.fetches++
-		case !c.passes(driver.LocalProtectionError, c.qp.Gather(data, w, c.sent)):
+		case !c.passes(driver.LocalProtectionError, c.gather(data, w)):
 			return false
 		}
 		c.commitRequest(w, len(data))
@@ -85,6 +85,16 @@ func (c *conn) send(w *soft.SendRequest) bool {
 			return true
 		}
 	}
+}
+
+func (c *conn) gather(data []byte, w *soft.SendRequest) error {
+	if len(data) == maxPiece {
+		var room [1][]byte
+		if pieces, err := c.qp.Pieces(room[:0], w, c.sent, maxPiece); err == nil && len(pieces) == 1 {
+			return c.requestsOut.copy(data, pieces[0])
+		}
+	}
+	return c.qp.Gather(data, w, c.sent)
 }
 
 func (c *conn) commitRequest(w *soft.SendRequest, size int) {

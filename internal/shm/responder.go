@@ -153,9 +153,10 @@ func (c *conn) read(p *piece) bool {
 	for ok {
 		var data []byte
 		if data, ok = c.responsesOut.reserve(uint32(len(memory))); ok {
-			if err := soft.Touch(func() { memory = memory[copy(data, memory):] }); err != nil {
+			if err := c.responsesOut.copy(data, memory); err != nil {
 				return c.deny(p, err)
 			}
+			memory = memory[len(data):]
 			c.commit(&c.responsesOut, len(data))
 			c.progress++
 			if len(memory) == 0 {
