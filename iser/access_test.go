@@ -93,11 +93,13 @@ func TestReadOnly(t *testing.T) {
 }
 
 var chapFiles = map[string]CHAP{
-	"user hush one\n":                           {Name: "user", Secret: "hush one"},
-	"\ufeff# who\r\n user:hush:= # \r\n":        {Name: "user", Secret: "hush:= #"},
-	"\xff\xfeu\x00 \x00h\x00\r\x00\n\x00":       {Name: "u", Secret: "h"},
-	"iqn.2026-01.test:a\t\"hush \"\rdisk hush2": {"iqn.2026-01.test:a", "hush ", "disk", "hush2"},
-	"username=user\nPassword = hush=\n":         {Name: "user", Secret: "hush="},
+	"user hush one\n":                            {Name: "user", Secret: "hush one"},
+	"\ufeff# who\r\n user:hush:= # \r\n":         {Name: "user", Secret: "hush:= #"},
+	"\xff\xfeu\x00 \x00h\x00\r\x00\n\x00":        {Name: "u", Secret: "h"},
+	"iqn.2026-01.test:a\t\"hush \"\rdisk hush2":  {"iqn.2026-01.test:a", "hush ", "disk", "hush2"},
+	"username\u00a0=\u00a0user\npassword = hush": {Name: "user", Secret: "hush"},
+	"user\u00a0hush":                             {Name: "user", Secret: "hush"},
+	"username=user\nPassword = hush=\n":          {Name: "user", Secret: "hush="},
 	"node.startup = manual\nnode.session.auth.authmethod = CHAP\nnode.session.auth.username = user\n" +
 		"node.session.auth.password = hush\nusername_in = disk\npassword_in = hush2": {"user", "hush", "disk", "hush2"},
 	"": {}, "hush\n": {}, "user\nhush\n": {}, "iqn.2026-01.test:a:hush": {}, "a hush\nb hush": {}, "a hush1\nb hush2\nc hush3": {},

@@ -79,10 +79,11 @@ func ReadCHAP(path string) (*CHAP, error) {
 	return c, nil
 }
 
+// A line that was pasted from a page may have spaces that are not ASCII's.
 var (
-	settingLine = regexp.MustCompile(`^(?i:(?:node\.session\.auth\.)?(username|password|username_in|password_in)|(?:node|discovery|iscsid|iface)\.[\w.\[\]]+)\s*=\s*(.*)$`)
+	settingLine = regexp.MustCompile(`^(?i:(?:node\.session\.auth\.)?(username|password|username_in|password_in)|(?:node|discovery|iscsid|iface)\.[\w.\[\]]+)[\s\pZ]*=[\s\pZ]*(.*)$`)
 	// An iSCSI name has colons of its own, so only a space can end it.
-	accountLine = regexp.MustCompile(`^(?:((?i:iqn)\.\S+)\s+|([^\s:]+)(?:\s*:\s*|\s+))(.+)$`)
+	accountLine = regexp.MustCompile(`^(?:((?i:iqn)\.[^\s\pZ]+)[\s\pZ]+|([^\s\pZ:]+)(?:[\s\pZ]*:[\s\pZ]*|[\s\pZ]+))(.+)$`)
 )
 
 // parseCHAP's errors quote nothing of the text.
