@@ -32,7 +32,7 @@ type Config struct {
 	// PeerRNRDelay is how long the peer is to wait each time, at most 655.36 ms. It is rounded up to one of the 32
 	// times that the wire can name, of which the least is 10 µs. The default is 0.64 ms.
 	PeerRNRDelay time.Duration
-	// KeepAlive is how long an idle connection waits before it checks that the peer is alive, or None never to.
+	// KeepAlive is the longest that an idle connection waits before it checks that the peer is alive, or None never to.
 	// The default is the device's give-up time.
 	KeepAlive time.Duration
 }

@@ -116,7 +116,7 @@ func TestKeepAlive(t *testing.T) {
 	s.server.node.Kill()
 	began := s.Now()
 	s.wantError(s.client.complete(driver.Flushed).Err, driver.ErrUnreachable, "did not answer")
-	s.took(began, 2*giveUp, 2*giveUp+time.Second)
+	s.took(began, giveUp*3/4+giveUp, 2*giveUp+time.Second) // a keep-alive may go a quarter early, with others
 	s.expectEnd(s.client)
 }
 
