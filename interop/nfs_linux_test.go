@@ -19,7 +19,7 @@ func nfsLinuxMountsUs(t *testing.T, parts, fioSize string) {
 	for _, link := range nfsLinks {
 		t.Run(link.name, func(t *testing.T) {
 			file := captureFile(t)
-			server := nfsServe(t, dir, "--listen", link.scheme+"://"+link.host, "--allow", link.guest, "--capture", file)
+			server := nfsServe(t, dir, recording(link.scheme, file, "--listen", link.scheme+"://"+link.host, "--allow", link.guest)...)
 			// The command is the one that the server prints, but Linux has to find the version.
 			mount := strings.Replace(regexp.MustCompile(`mount -t .*`).FindString(server.prints("/mnt\n").stdout.String()), "vers=3,", "", 1)
 			nfsGuestMount(t, mount)
@@ -74,7 +74,7 @@ func nfsWeUseLinux(t *testing.T, parts, fioSize string) {
 		t.Run(link.name, func(t *testing.T) {
 			export, here, file := link.scheme+"://"+link.guest+"/srv/nfs", nfsDir(t), captureFile(t)
 			run(t, command(t, "sh", "-ec", `cp -r "$0/tree" "$1"; head -c 3000001 /dev/urandom >"$1/tree/large"; chmod -R a+rX "$1"`, share, here))
-			run(t, nfsClient(t, "cp", "-r", here+"/tree", export+"/cp-"+link.name, "--capture", file))
+			run(t, nfsClient(t, recording(link.scheme, file, "cp", "-r", here+"/tree", export+"/cp-"+link.name)...))
 			run(t, nfsClient(t, "cp", "-r", export+"/cp-"+link.name, here+"/back", "--inline", "1k", "--credits", "4"))
 			run(t, command(t, "diff", "-r", "--no-dereference", here+"/tree", here+"/back"))
 			run(t, guest(t, "diff -r --no-dereference -x large /share/nfs/tree /srv/nfs/cp-%s", link.name))
@@ -140,4 +140,12 @@ func TestNFSOnCards(t *testing.T) {
 			run(t, command(t, "cmp", dir+"/data", dir+"/back"))
 		})
 	}
+}
+
+// recording adds --capture to some arguments, where there is a device to record.
+func recording(scheme, file string, args ...string) []string {
+	if scheme == "tcp" {
+		return args
+	}
+	return append(args, "--capture", file)
 }

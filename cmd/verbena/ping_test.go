@@ -115,7 +115,7 @@ func TestPingUsage(t *testing.T) {
 	t.Parallel()
 	for args, word := range map[string]string{
 		"--size 0": "--size", "--size 17M": "16 MiB", "--size big": "not a size", "--count -1": "--count",
-		"--interval soon": "not a time", "ftp://127.0.0.1": "scheme", "127.0.0.1:70000": "port", "127.0.0.1 127.0.0.2": "at most 1",
+		"--interval soon": "not a time", "ftp://127.0.0.1": "scheme", "127.0.0.1:70000": "port", "127.0.0.1 127.0.0.2": "takes [ADDR]",
 	} {
 		runVerbena(t, strings.Fields("ping "+args)...).fails(t, exitUsage, word)
 	}
