@@ -71,7 +71,7 @@ func conform(t *testing.T, tests ...string) {
 
 func TestNICConformance(t *testing.T) {
 	conform(t, "Conformance", "Card", "F1c", "F1d_Leaked", "F2c", "F2d", "F2e", "R4", "R5", "R11", "PSNWrap",
-		"NoAllocation", "WaitingForCompletions", "LastByte", "UnsignalledMemory")
+		"NoAllocation", "WaitingForCompletions", "LastByte", "ALaterCompletionFrees")
 }
 
 func TestNICPingsRping(t *testing.T) {
@@ -133,7 +133,6 @@ func TestNICSaysWhatIsMissing(t *testing.T) {
 		"card":       {"-t tmpfs none /dev/infiniband", ipv4.guest, []string{"no RDMA card", "roce://"}},
 		"card there": {"", "203.0.113.2", []string{"no RDMA card has the address 203.0.113.2", "rxe0", "siw0"}},
 		"loopback":   {"", "127.0.0.1", []string{"no RDMA card has the address 127.0.0.1"}},
-		"capture":    {"", ipv4.guest + " --capture /tmp/nic.pcapng", []string{"cannot capture", "tcpdump"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			script := "timeout 60 " + listen + c.args
@@ -145,10 +144,12 @@ func TestNICSaysWhatIsMissing(t *testing.T) {
 	}
 }
 
-func TestNICRefusesPacketFaults(t *testing.T) {
-	p := onNIC(t, "timeout 60 verbena ping --listen nic://%s --fault drop:nth=1", ipv4.guest)
-	if p.exits(1); !strings.Contains(p.stderr.String(), "drop:nth=1 acts on packets") {
-		t.Errorf("the rule was not refused: %v", p)
+func TestNICRefusesWhatNeedsPackets(t *testing.T) {
+	for flag, want := range map[string]string{"--fault drop:nth=1": "drop:nth=1 acts on packets", "--capture /tmp/nic.pcapng": "tcpdump"} {
+		p := onNIC(t, "timeout 60 verbena ping --listen nic://%s %s", ipv4.guest, flag)
+		if p.exits(2); !strings.Contains(p.stderr.String(), want) {
+			t.Errorf("%s was not refused: %v", flag, p)
+		}
 	}
 }
 
