@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -122,6 +123,9 @@ func TestF1d_EveryOrderOfTeardown(t *testing.T) {
 		peerMR := must(peerPD.Allocate(size, readWrite))
 		theirs := buffer{peerMR, peerMR.Bytes()}
 		for _, order := range permutations(6) {
+			ctx, cancel := context.WithTimeout(r.Context(), patience) // for each order, as all 720 are slow in a guest
+			r.Cleanup(cancel)
+			r.ctx = ctx
 			check(unix.Mprotect(memory, readable))
 			cq := must(r.server.NewCQ(16))
 			peer, e := r.connect(&cm.Config{PD: peerPD}, &cm.Config{QP: verbs.QPConfig{SendCQ: cq, RecvCQ: cq}})
