@@ -72,7 +72,7 @@ CASE(unmapped_registration)
 {
 	struct ibv_pd *pd = ibv_alloc_pd(open_device());
 	char *memory = pages(3 * SIZE);
-	munmap(memory + SIZE, SIZE);
+	munmap(memory + SIZE, 4096); // too small a hole for any mapping of the engine's
 	REFUSED(ibv_reg_mr(pd, memory, 3 * SIZE, ALL), NULL, EFAULT);
 	mprotect(memory, SIZE, PROT_READ);
 	REFUSED(ibv_reg_mr(pd, memory, SIZE, ALL), NULL, EFAULT);

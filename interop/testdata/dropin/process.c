@@ -253,7 +253,7 @@ CASE(faults_go_to_their_owner)
 {
 	struct pair p = connect_pair(7000);
 	signal(SIGSEGV, on_fault);
-	munmap(p.server.memory, SIZE);
+	CHECK(!mprotect(p.server.memory, SIZE, PROT_NONE)); // a hole could be filled by the engine's next mapping
 	CHECK(!post(&p.client, IBV_WR_RDMA_WRITE, &p.server, SIZE) && complete(&p.client).status == IBV_WC_REM_ACCESS_ERR);
 	volatile char *volatile nowhere = NULL;
 	if (!sigsetjmp(escape, 1)) {
