@@ -8,11 +8,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"os/exec"
 	"runtime"
 	"runtime/debug"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 )
@@ -21,6 +23,7 @@ import (
 const roleVariable = "VERBENA_SOAK_ROLE"
 
 func TestMain(m *testing.M) {
+	runtime.MemProfileRate = 16 << 10
 	role := os.Getenv(roleVariable)
 	if role == "" {
 		os.Exit(m.Run())
@@ -43,11 +46,12 @@ func TestMain(m *testing.M) {
 	}
 }
 
-// usage is what a process holds.
-type usage struct{ Goroutines, Descriptors, Heap, Resident int }
+// usage is what a process holds. Heap leaves out Cached.
+type usage struct{ Goroutines, Descriptors, Heap, Cached, Resident int }
 
 func (u usage) String() string {
-	return fmt.Sprintf("%3d goroutines, %3d descriptors, heap %5.1f MiB, resident %3d MiB", u.Goroutines, u.Descriptors, float64(u.Heap)/(1<<20), u.Resident>>20)
+	return fmt.Sprintf("%3d goroutines, %3d descriptors, heap %5.1f + %4.1f MiB, resident %3d MiB",
+		u.Goroutines, u.Descriptors, float64(u.Heap)/(1<<20), float64(u.Cached)/(1<<20), u.Resident>>20)
 }
 
 func measure() (u usage) {
@@ -56,7 +60,26 @@ func measure() (u usage) {
 	debug.FreeOSMemory()
 	runtime.ReadMemStats(&memory)
 	must(fmt.Sscan(string(must(os.ReadFile("/proc/self/statm"))), new(int), &u.Resident))
-	return usage{runtime.NumGoroutine(), len(must(os.ReadDir("/proc/self/fd"))), int(memory.HeapAlloc), u.Resident * os.Getpagesize()}
+	u.Cached = cachedReplies()
+	return usage{runtime.NumGoroutine(), len(must(os.ReadDir("/proc/self/fd"))), int(memory.HeapAlloc) - u.Cached, u.Cached, u.Resident * os.Getpagesize()}
+}
+
+// cachedReplies estimates the memory of NFS's duplicate request cache. That has a limit, but fills for 15 minutes.
+func cachedReplies() (bytes int) {
+	n, _ := runtime.MemProfile(nil, false)
+	records := make([]runtime.MemProfileRecord, 2*n)
+	n, _ = runtime.MemProfile(records, false)
+	for _, r := range records[:min(n, len(records))] {
+		for frames, more := runtime.CallersFrames(r.Stack()), r.InUseObjects() > 0; more; {
+			var frame runtime.Frame
+			if frame, more = frames.Next(); strings.Contains(frame.Function, "(*replyCache)") {
+				sampled := -math.Expm1(-float64(r.InUseBytes()/r.InUseObjects()) / float64(runtime.MemProfileRate))
+				bytes += int(float64(r.InUseBytes()) / sampled)
+				break
+			}
+		}
+	}
+	return bytes
 }
 
 type process struct {

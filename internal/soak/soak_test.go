@@ -38,7 +38,7 @@ func keepKilling(start func(generation int) *process, kills *atomic.Int64) (stop
 // flat leaves room for a connection or two that are being replaced, and for tables that have reached their size.
 func flat(before, after usage) bool {
 	return after.Goroutines <= before.Goroutines+8 && after.Descriptors <= before.Descriptors+8 &&
-		after.Heap <= before.Heap+before.Heap/10+4<<20 && after.Resident <= before.Resident+before.Resident/4+32<<20
+		after.Heap <= before.Heap+before.Heap/10+4<<20 && after.Resident <= before.Resident+before.Resident/4+after.Cached+32<<20
 }
 
 // Two processes last throughout, and are measured: this one, which is a client, and a server. The client also uses a
