@@ -26,7 +26,7 @@ func Serve(ctx context.Context, listener net.Listener, handle func(context.Conte
 	defer ledger.Close()
 	door := rpckit.Door{Ledger: ledger, Logger: serving.Logger(config.Logger), Admit: config.Admit}
 	return serving.Loop(ctx, serving.TCP(listener, door.Logger), func(ctx context.Context, conn net.Conn) {
-		c := &session{handle: handle, server: config, conn: conn, peer: addrOf(conn.RemoteAddr())}
+		c := &session{handle: handle, server: config, conn: conn, afterReply: newEager(conn), peer: addrOf(conn.RemoteAddr())}
 		door.Enter(c.peer, func(error) { _ = conn.Close() }, func(*slog.Logger) error {
 			keepAlive(conn, giveUp)
 			return c.run(ctx, ledger)
@@ -44,6 +44,7 @@ type session struct {
 	handle         func(context.Context, *rpcrdma.Exchange)
 	server         *rpcrdma.ServerConfig
 	conn           net.Conn
+	afterReply     *eager
 	peer           netip.AddrPort
 	account        *rpckit.Account
 	turns          rpckit.Gate
@@ -88,8 +89,11 @@ type readerFunc func([]byte) (int, error)
 func (f readerFunc) Read(b []byte) (int, error) { return f(b) }
 
 func (c *session) flushAndRead(b []byte) (int, error) {
+	if len(c.batch) == 0 {
+		return c.conn.Read(b)
+	}
 	c.flush()
-	return c.conn.Read(b)
+	return c.afterReply.Read(b)
 }
 
 func (c *session) flush() {
