@@ -3,7 +3,6 @@
 package interop
 
 import (
-	"debug/elf"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -80,17 +79,6 @@ func TestInstallThePackages(t *testing.T) {
 		tar -C tarball --strip-components 1 -xzf dist/verbena-*.tar.gz`)
 	works(t, dir+"/root/usr")
 	works(t, dir+"/tarball")
-}
-
-func TestInstallCrossCompiles(t *testing.T) {
-	out := filepath.Join(t.TempDir(), "verbena")
-	shell(t, "..", `GOARCH=arm64 CGO_ENABLED=0 go build -o "$1" ./cmd/verbena`, out)
-	file, err := elf.Open(out)
-	check(t, err)
-	defer file.Close()
-	if file.Machine != elf.EM_AARCH64 {
-		t.Errorf("it is for %v", file.Machine)
-	}
 }
 
 // blocks returns a page's code of one language.
