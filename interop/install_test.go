@@ -107,7 +107,7 @@ func TestInstallAsAModule(t *testing.T) {
 		git -C "$1" ls-files | grep -v '^\.' | tar -C "$1" -cT - --transform "s,^,$2@v0.1.0/," | tar -x
 		zip -qrD "$versions/v0.1.0.zip" "$2@v0.1.0"
 		go -C "$1" mod download
-		export GOPROXY=file://$PWD/proxy,file://$(go env GOMODCACHE)/cache/download GOMODCACHE=$PWD/cache GOSUMDB=off GOFLAGS=-modcacherw
+		export GOPROXY=file://$PWD/proxy,file://$(go env GOMODCACHE)/cache/download GOMODCACHE=$PWD/cache GOSUMDB=off GOFLAGS='-modcacherw -trimpath'
 		GOBIN=$PWD/go/bin go install "$2/cmd/verbena@latest"
 		cd app && go mod init example.com/app && go get "$2" && go run .`, repository, modulePath)
 	if out != "the server has: hello\n" {

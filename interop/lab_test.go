@@ -10,6 +10,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -39,6 +40,12 @@ var (
 func TestMain(m *testing.M) {
 	if isInner {
 		os.Exit(m.Run())
+	}
+	// Under nohup or in the background these are ignored, which programs would inherit. They do not inherit a handler.
+	for _, sig := range []os.Signal{syscall.SIGHUP, syscall.SIGINT} {
+		if signal.Ignored(sig) {
+			signal.Notify(make(chan os.Signal, 1), sig)
+		}
 	}
 	var err error
 	if scratch, err = os.MkdirTemp("/tmp", "verbena-interop"); err == nil { // TMPDIR may be root's alone

@@ -3,75 +3,39 @@
 package interop
 
 import (
-	"bytes"
-	"cmp"
-	"context"
 	"fmt"
-	"os/exec"
 	"path/filepath"
-	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
-	"time"
 )
 
 // guestCards are the addresses of the guest's two devices.
 var guestCards = map[string]string{"rxe": ipv4.guest, "siw": "198.51.100.2"}
 
-// installInGuest builds verbena and the conformance tests without cgo, and puts them on the guest's own disk.
-var installInGuest = sync.OnceValue(func() error {
+// buildForGuest runs a go command that takes -o, without cgo, and puts the program on the guest's own disk.
+func buildForGuest(name, pkg string, goArgs ...string) error {
 	share, err := setUp("../lab/lab", "share")
 	for _, step := range [][]string{
-		{"env", "CGO_ENABLED=0", "go", "build", "-buildvcs=false", "-o", filepath.Join(share, "verbena"), "../cmd/verbena"},
-		{"env", "CGO_ENABLED=0", "go", "test", "-c", "-tags", "guest", "-o", filepath.Join(share, "conformance"), "../internal/conformance"},
-		{"../lab/lab", "guest", "cp /share/verbena /share/conformance /usr/bin/"},
+		slices.Concat([]string{"env", "CGO_ENABLED=0", "go"}, goArgs, []string{"-trimpath", "-buildvcs=false", "-o", filepath.Join(share, name), pkg}),
+		{"../lab/lab", "guest", "cp /share/" + name + " /usr/bin/"},
 	} {
 		if err == nil {
 			_, err = setUp(step...)
 		}
 	}
 	return err
-})
+}
 
-// onNIC starts a shell command in a guest that has those programs.
+var installInGuest = sync.OnceValue(func() error { return buildForGuest("verbena", "../cmd/verbena", "build") })
+
+// onNIC starts a shell command in a guest that has verbena.
 func onNIC(t *testing.T, format string, args ...any) *process {
 	t.Helper()
 	check(t, boot())
 	check(t, installInGuest())
 	return start(t, guest(t, format, args...))
-}
-
-// conform runs some tests of package conformance in the guest, on each of its devices.
-func conform(t *testing.T, tests ...string) {
-	check(t, boot())
-	check(t, installInGuest())
-	for card := range guestCards {
-		t.Run(card, func(t *testing.T) {
-			ctx, cancel := context.WithTimeout(t.Context(), 16*time.Minute)
-			defer cancel()
-			cmd := exec.CommandContext(ctx, "../lab/lab", "guest",
-				fmt.Sprintf("conformance -test.v -test.timeout 15m -test.run '^Test(%s)/%s'", strings.Join(tests, "|"), card))
-			cmd.Env = labEnv()
-			out, err := cmd.CombinedOutput()
-			if err != nil || strings.Contains(string(out), "--- SKIP") {
-				failures := command(t, "../scripts/failures", "40")
-				failures.Stdin = bytes.NewReader(out)
-				t.Fatalf("the guest's tests ended with %v:\n%s", err, cmp.Or(run(t, failures), string(out[max(0, len(out)-2000):])))
-			}
-			for _, test := range tests {
-				if !regexp.MustCompile(`--- PASS: Test` + test + `\w*/` + card).Match(out) {
-					t.Errorf("no test called Test%s ran", test)
-				}
-			}
-			t.Logf("%d cases of the suite passed", strings.Count(string(out), "--- PASS: TestConformance/"+card+"/"))
-		})
-	}
-}
-
-func TestNICConformance(t *testing.T) {
-	conform(t, "Conformance", "Card", "F1c", "F1d_Leaked", "F2c", "F2d", "F2e", "R4", "R5", "R11", "PSNWrap",
-		"NoAllocation", "WaitingForCompletions", "LastByte", "ALaterCompletionFrees")
 }
 
 func TestNICPingsRping(t *testing.T) {
