@@ -72,7 +72,7 @@ func supervise(path string, args, environ []string) (ending, error) {
 	go func() {
 		for sig := range signals {
 			// The program has had the terminal's signals too, unless it has left the group.
-			typed := group.sawOne() && (sig == unix.SIGINT || sig == unix.SIGQUIT)
+			typed := fromKeyboard(sig) && group.sawOne()
 			if its, _ := unix.Getpgid(process.Pid); !typed || its != unix.Getpgrp() {
 				_ = process.Signal(sig) // it may have just ended
 			}

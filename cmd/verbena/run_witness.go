@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"sync"
@@ -10,13 +11,15 @@ import (
 )
 
 // witness tells a signal that went to the whole process group, as Ctrl-C does, from one for this process alone. Go
-// does not say who sent a signal. So where there is a terminal, the group has one more process, a cat, which such a
-// signal kills.
+// does not say who sent a signal. So where there is a terminal, the group has one more process, a cat, which a signal
+// from the keyboard kills. It ignores the others: signals are handled in any order, so its death must mean one thing.
 type witness struct {
 	mu  sync.Mutex
 	cat *os.Process // nil if there is none
 	end *os.File    // of the socket that it echoes
 }
+
+func fromKeyboard(sig os.Signal) bool { return sig == unix.SIGINT || sig == unix.SIGQUIT }
 
 func newWitness() *witness {
 	w := new(witness)
@@ -36,28 +39,42 @@ func (w *witness) start() {
 	_ = unix.SetNonblock(ends[0], true) // for its deadline
 	ours, theirs := os.NewFile(uintptr(ends[0]), "witness"), os.NewFile(uintptr(ends[1]), "witness")
 	defer func() { _ = theirs.Close() }()
-	cat := exec.Command("/bin/cat")
+	cat := exec.Command("/bin/sh", "-c", `trap '' "$@"; exec /bin/cat`, "sh")
+	for _, sig := range passedOn {
+		if !fromKeyboard(sig) {
+			cat.Args = append(cat.Args, fmt.Sprintf("%d", sig))
+		}
+	}
 	if cat.Stdin, cat.Stdout = theirs, theirs; cat.Start() != nil {
 		_ = ours.Close()
 		return
 	}
 	_ = unix.Prlimit(cat.Process.Pid, unix.RLIMIT_CORE, &unix.Rlimit{}, nil) // SIGQUIT is to leave no file
 	w.cat, w.end = cat.Process, ours
+	if w.echo() != nil {
+		w.kill()
+	}
 }
 
-// sawOne reports whether the group has had a signal since the last call. The kernel signals a group's newer processes
-// first, and a process that has a fatal signal pending echoes nothing.
+// echo fails if the process has a fatal signal pending, or has had one.
+func (w *witness) echo() error {
+	_ = w.end.SetDeadline(time.Now().Add(5 * time.Second)) // somebody may have stopped it
+	_, err := w.end.Write([]byte{0})
+	if err == nil {
+		_, err = w.end.Read(make([]byte, 1))
+	}
+	return err
+}
+
+// sawOne reports whether the group has had a signal from the keyboard since the last call. The kernel signals a
+// group's newer processes first.
 func (w *witness) sawOne() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.cat == nil {
 		return false
 	}
-	_ = w.end.SetDeadline(time.Now().Add(5 * time.Second)) // somebody may have stopped it
-	_, err := w.end.Write([]byte{0})
-	if err == nil {
-		_, err = w.end.Read(make([]byte, 1))
-	}
+	err := w.echo()
 	if err != nil {
 		w.kill()
 		w.start()

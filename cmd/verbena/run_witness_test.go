@@ -34,6 +34,23 @@ func openTerminal(t *testing.T) (keyboard, terminal *os.File) {
 	return keyboard, terminal
 }
 
+func TestOnlyTheKeyboardsSignalsAreWitnessed(t *testing.T) {
+	w := new(witness)
+	w.start()
+	defer w.close()
+	for _, sig := range passedOn {
+		if fromKeyboard(sig) {
+			continue
+		}
+		if w.cat == nil {
+			t.Fatal("the witness has no process")
+		}
+		if err := w.cat.Signal(sig); err != nil || w.sawOne() {
+			t.Errorf("%v is taken for Ctrl-C: %v", sig, err)
+		}
+	}
+}
+
 func TestCtrlCArrivesOnce(t *testing.T) {
 	const variable = "VERBENA_TEST_SUPERVISE"
 	const counter = `trap 'n=$((n+1)); echo "got $n"' INT; trap 'echo "still $n"' USR1; trap 'exit 0' TERM
