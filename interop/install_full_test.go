@@ -38,7 +38,8 @@ func TestBareDebian(t *testing.T) {
 			mount -t proc proc proc; mount --rbind /dev dev; ip link set lo up
 			chroot . useradd -m -u 1000 user
 			as_user() { chroot --userspec 1000:1000 --groups "" . env -i -C /home/user HOME=/home/user PATH=/usr/local/go/bin:/usr/bin GOPROXY=file:///srv/modules bash -ec "$1"; }
-			as_user "if command -v cc gcc; then exit 1; fi; git clone -q file:///srv/verbena; cd verbena; $0"
+			as_user "if command -v cc gcc; then exit 1; fi; git clone -q file:///srv/verbena; cd verbena; $0" >log || { grep -Ev "^(ok|\?) " log; exit 1; }
+			cat log
 			chroot . sh -c "dpkg -i /srv/*.deb" >/dev/null
 			as_user "rm -rf verbena; verbena bench --time 20ms; verbena run -- ibv_devinfo; if ibv_devinfo; then exit 1; fi"
 			chroot . dpkg -P verbena; test ! -e usr/lib/verbena' "$3"`,

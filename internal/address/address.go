@@ -115,12 +115,20 @@ func (a Address) Resolve(ctx context.Context) (netip.Addr, error) {
 	if ip, err := netip.ParseAddr(a.Host); err == nil {
 		return ip, nil
 	}
+	// A bare root has no /etc/hosts, and the name is not for DNS to answer (RFC 6761, 6.3).
+	if strings.EqualFold(strings.TrimSuffix(a.Host, "."), "localhost") {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1}), nil
+	}
 	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", a.Host)
 	if err != nil {
 		return netip.Addr{}, fmt.Errorf("cannot resolve %s: %w; check the name, or give an IP address", a.Host, err)
 	}
+	return preferIPv4(ips), nil
+}
+
+func preferIPv4(ips []netip.Addr) netip.Addr {
 	v4 := slices.IndexFunc(ips, func(ip netip.Addr) bool { return ip.Unmap().Is4() })
-	return ips[max(v4, 0)].Unmap(), nil
+	return ips[max(v4, 0)].Unmap()
 }
 
 // Typed writes an address as a user would type it.

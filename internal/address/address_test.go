@@ -1,7 +1,9 @@
 package address
 
 import (
+	"context"
 	"errors"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -51,8 +53,19 @@ func TestParseSaysWhatIsWrong(t *testing.T) {
 }
 
 func TestResolvePrefersIPv4(t *testing.T) {
-	if ip, err := (Address{Host: "localhost"}).Resolve(t.Context()); err != nil || !ip.Is4() || !ip.IsLoopback() {
-		t.Errorf("localhost is %v, %v", ip, err)
+	v6, mapped := netip.MustParseAddr("2001:db8::1"), netip.MustParseAddr("::ffff:192.0.2.1")
+	if both, one := preferIPv4([]netip.Addr{v6, mapped}), preferIPv4([]netip.Addr{v6}); both != mapped.Unmap() || one != v6 {
+		t.Errorf("it takes %v of both kinds, and %v of IPv6 alone", both, one)
+	}
+}
+
+func TestLocalhostNeedsNoResolver(t *testing.T) {
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	for _, name := range []string{"localhost", "LocalHost", "localhost."} {
+		if ip, err := (Address{Host: name}).Resolve(ended); err != nil || ip.String() != "127.0.0.1" {
+			t.Errorf("%s is %v, %v", name, ip, err)
+		}
 	}
 }
 
