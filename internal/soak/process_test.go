@@ -6,15 +6,11 @@ import (
 	"bufio"
 	"crypto/sha256"
 	"encoding/json"
-	"fmt"
 	"io"
-	"math"
 	"os"
 	"os/exec"
 	"runtime"
-	"runtime/debug"
 	"strconv"
-	"strings"
 	"sync"
 	"testing"
 )
@@ -44,42 +40,6 @@ func TestMain(m *testing.M) {
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); { // it ends with the test
 		check(json.NewEncoder(os.Stdout).Encode(measure()))
 	}
-}
-
-// usage is what a process holds. Heap leaves out Cached.
-type usage struct{ Goroutines, Descriptors, Heap, Cached, Resident int }
-
-func (u usage) String() string {
-	return fmt.Sprintf("%3d goroutines, %3d descriptors, heap %5.1f + %4.1f MiB, resident %3d MiB",
-		u.Goroutines, u.Descriptors, float64(u.Heap)/(1<<20), float64(u.Cached)/(1<<20), u.Resident>>20)
-}
-
-func measure() (u usage) {
-	var memory runtime.MemStats
-	runtime.GC() // and once more below, for sync.Pool
-	debug.FreeOSMemory()
-	runtime.ReadMemStats(&memory)
-	must(fmt.Sscan(string(must(os.ReadFile("/proc/self/statm"))), new(int), &u.Resident))
-	u.Cached = cachedReplies()
-	return usage{runtime.NumGoroutine(), len(must(os.ReadDir("/proc/self/fd"))), int(memory.HeapAlloc) - u.Cached, u.Cached, u.Resident * os.Getpagesize()}
-}
-
-// cachedReplies estimates the memory of NFS's duplicate request cache. That has a limit, but fills for 15 minutes.
-func cachedReplies() (bytes int) {
-	n, _ := runtime.MemProfile(nil, false)
-	records := make([]runtime.MemProfileRecord, 2*n)
-	n, _ = runtime.MemProfile(records, false)
-	for _, r := range records[:min(n, len(records))] {
-		for frames, more := runtime.CallersFrames(r.Stack()), r.InUseObjects() > 0; more; {
-			var frame runtime.Frame
-			if frame, more = frames.Next(); strings.Contains(frame.Function, "(*replyCache)") {
-				sampled := -math.Expm1(-float64(r.InUseBytes()/r.InUseObjects()) / float64(runtime.MemProfileRate))
-				bytes += int(float64(r.InUseBytes()) / sampled)
-				break
-			}
-		}
-	}
-	return bytes
 }
 
 type process struct {

@@ -68,12 +68,12 @@ func TestSoak(t *testing.T) {
 		}
 		stopClients().kill()
 		mortal = stopServers()
-		clients.pause.Lock()
+		clients.rest()
 	}
 	// rest waits until the server has noticed the killed clients, and idle memory has been given back.
 	rest := func(settled func(client, server usage) bool) (ours, theirs usage) {
 		for deadline := time.Now().Add(patience); time.Now().Before(deadline); {
-			time.Sleep(20 * time.Second)
+			time.Sleep(35 * time.Second)
 			if ours, theirs = measure(), server.measure(); settled(ours, theirs) {
 				break
 			}
@@ -89,7 +89,9 @@ func TestSoak(t *testing.T) {
 	ours, theirs := rest(func(usage, usage) bool { return true })
 	work(18)
 	bothFlat := func(client, server usage) bool { return flat(ours, client) && flat(theirs, server) }
-	if !bothFlat(rest(bothFlat)) {
+	oursNow, theirsNow := rest(bothFlat)
+	t.Logf("what has changed most in the client:%s\nand in the server:%s", changed(ours, oursNow), changed(theirs, theirsNow))
+	if !bothFlat(oursNow, theirsNow) {
 		t.Error("a process holds more at the end than it did after a tenth of the time")
 	}
 	clients.stop.Store(true)

@@ -67,10 +67,10 @@ func persist[T any](try func() (T, error)) T {
 	}
 }
 
-// job is a worker's step, and its last check, which is given the server's directory.
+// job is a worker's step, what it does before a rest, and its last check, which is given the server's directory.
 type job struct {
-	step   func()
-	finish func(dir string)
+	step, commit func()
+	finish       func(dir string)
 }
 
 // storing writes and reads a region of some storage beside a model of it.
@@ -91,7 +91,7 @@ func (w *worker) storing(storage iser.Storage, base int64, verified *atomic.Int6
 		}
 		size = w.size()
 		compare(storage, w.IntN(regionSize-size), size)
-	}, func(dir string) {
+	}, func() { check(storage.Sync()) }, func(dir string) {
 		check(storage.Sync())
 		compare(storage, 0, regionSize)
 		local := must(os.Open(filepath.Join(dir, file)))
@@ -114,7 +114,7 @@ func (w *worker) files() job {
 			w.same(name+".new", must(client.ReadFile(name+".new")), data)
 			tally.files.Add(int64(len(data)))
 		}
-	}, j.finish}
+	}, j.commit, j.finish}
 }
 
 func (w *worker) blocks() job {
@@ -154,7 +154,7 @@ func (w *worker) streams() job {
 		if err != nil || w.IntN(200) == 0 {
 			_, conn = conn.Close(), nil
 		}
-	}, func(string) {}}
+	}, func() {}, func(string) {}}
 }
 
 // crew is the workers of a process.
@@ -163,6 +163,17 @@ type crew struct {
 	stop    atomic.Bool
 	working sync.WaitGroup
 	hosts   []*verbena.Host
+	jobs    []*job
+}
+
+// rest pauses the workers, and commits their writes. Until then an NFS client keeps them, which is up to 64 MiB.
+func (c *crew) rest() {
+	c.pause.Lock()
+	for _, j := range c.jobs {
+		if j.commit != nil {
+			j.commit()
+		}
+	}
 }
 
 // start puts every kind of worker on every device of a server, with three regions from the first.
@@ -171,10 +182,11 @@ func (c *crew) start(ip, dir string, first int, seed uint64) {
 		host := faultyHost(scheme, seed)
 		c.hosts = append(c.hosts, host)
 		for kind, begin := range []func(*worker) job{(*worker).files, (*worker).blocks, (*worker).streams} {
+			j := new(job)
+			c.jobs = append(c.jobs, j)
 			c.working.Go(func() {
-				var j job
 				w := newWorker(host, scheme+"://"+ip, first+i, seed+uint64(kind))
-				for c.watched(func() { j = begin(w) }); !c.stop.Load(); {
+				for c.watched(func() { *j = begin(w) }); !c.stop.Load(); {
 					c.watched(j.step)
 				}
 				c.watched(func() { j.finish(dir) })
