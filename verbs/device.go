@@ -113,7 +113,8 @@ type Event struct {
 	Err error // the cause of a failure
 }
 
-// NextEvent waits for an asynchronous event. A device keeps the newest 4096 that have not been read.
+// NextEvent waits for an asynchronous event. A device keeps the newest 4096 that have not been read. Closing a
+// QP, CQ or SRQ drops those about it.
 func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 	e, err := d.impl.NextEvent(ctx)
 	event := Event{Kind: EventKind(e.Kind), Err: e.Err}

@@ -154,6 +154,11 @@ type Event struct {
 	Err   error
 }
 
+// About matches the events of one QP, CQ or SRQ.
+func About(owner any) func(Event) bool {
+	return func(e Event) bool { return owner != nil && e.Owner == owner }
+}
+
 // EventKind is verbs.EventKind.
 type EventKind uint8
 

@@ -36,6 +36,17 @@ func (b *Box[T]) Put(event T) bool {
 	return true
 }
 
+// Drop removes the events that match, and keeps the order of the others.
+func (b *Box[T]) Drop(matches func(T) bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for range b.events.Len() {
+		if event := b.events.Pop(); !matches(event) {
+			b.events.Push(event)
+		}
+	}
+}
+
 // Close makes Next return err once the box is empty.
 func (b *Box[T]) Close(err error) {
 	b.mu.Lock()

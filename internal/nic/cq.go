@@ -254,6 +254,7 @@ func (cq *CQ) release() {
 	}
 	cq.dev.cqs.Delete(cq.c)
 	cq.dev.cqCount--
+	cq.dev.events.Drop(driver.About(cq.owner))
 	cq.c, cq.err = nil, driver.Closed("CQ")
 	for i := cq.held.Head(); i < cq.held.Tail(); i++ {
 		e := cq.held.At(i)

@@ -212,6 +212,7 @@ func (qp *QP) release() {
 	}
 	qp.eachCQ(func(cq *CQ) { delete(cq.qps, qp.number) })
 	delete(qp.pd.members, qp)
+	d.events.Drop(driver.About(qp.config.Owner))
 	delete(d.qps, lib.At(qp.c))
 	if qp.srq != nil {
 		qp.srq.users--

@@ -191,6 +191,7 @@ func (s *SRQ) release() {
 		s.closed = true
 		delete(s.pd.members, s)
 		delete(s.pd.dev.srqs, lib.At(s.c))
+		s.pd.dev.events.Drop(driver.About(s.config.Owner))
 		s.drop()
 	}
 }

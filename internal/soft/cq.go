@@ -274,4 +274,5 @@ func (cq *CQ) release() {
 	cq.mu.Unlock()
 	cq.dev.cqs.remove(cq)
 	cq.fail(driver.Closed("CQ"))
+	cq.dev.forget(cq.owner)
 }

@@ -136,6 +136,9 @@ func (d *Device) Log(level slog.Level, text string, attrs ...any) {
 // Raise queues an asynchronous event.
 func (d *Device) Raise(event driver.Event) { d.events.Put(event) }
 
+// forget drops the unread events of an object that is closed, as Linux does. They would keep all of its memory.
+func (d *Device) forget(owner any) { d.events.Drop(driver.About(owner)) }
+
 // NextEvent implements driver.Device.
 func (d *Device) NextEvent(ctx context.Context) (driver.Event, error) { return d.events.Next(ctx) }
 

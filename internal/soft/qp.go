@@ -223,4 +223,5 @@ func (qp *QP) release() {
 	qp.releaseKeys()
 	qp.attach(-1)
 	qp.pd.qps.remove(qp)
+	qp.dev.forget(qp.config.Owner)
 }

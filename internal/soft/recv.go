@@ -185,5 +185,6 @@ func (s *SRQ) release() {
 		s.recvs.requests.Clear()
 		s.pd.srqs.remove(s)
 		s.pd.dev.srqs--
+		s.pd.dev.forget(s.owner)
 	}
 }
