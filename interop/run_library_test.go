@@ -81,6 +81,8 @@ func TestRunNamesWhatIsUnsupported(t *testing.T) {
 	}
 }
 
+func TestRunRefusesADestroyedChannel(t *testing.T) { passes(t, "", "read_destroyed_channel") }
+
 func TestRunLetsAProgramCrash(t *testing.T) {
 	s := newSite(t)
 	check(t, buildCases())

@@ -29,8 +29,11 @@ void rdma_destroy_event_channel(struct rdma_event_channel *channel)
 		return;
 	if (ours->generation == vb_generation && ours->handle && !vb_usable(ours->generation, __func__))
 		VB_ENGINE(vbDestroyEventChannel, ours);
-	close(channel->fd);
-	free(ours);
+	close(__atomic_exchange_n(&channel->fd, -1, __ATOMIC_RELAXED));
+	// Programs such as rping destroy a channel that another thread is about to read. The memory lasts until the next
+	// channel is destroyed, so that the thread gets EBADF, and neither garbage nor a descriptor that has been reused.
+	static struct vb_event_channel *last;
+	free(__atomic_exchange_n(&last, ours, __ATOMIC_ACQ_REL));
 }
 
 int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event)

@@ -113,6 +113,17 @@ CASE(wrong_key)
 	rdma_destroy_qp(p.server.id);
 }
 
+CASE(read_destroyed_channel)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_id *id;
+	struct rdma_cm_event *event;
+	CHECK(channel && !rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) && !rdma_destroy_id(id));
+	rdma_destroy_event_channel(channel);
+	CHECK(rdma_create_event_channel()); // which takes the same descriptor
+	REFUSED(rdma_get_cm_event(channel, &event), -1, EBADF);
+}
+
 CASE(unsupported)
 {
 	struct pair p = connect_pair(7000);
