@@ -17,6 +17,8 @@ const cancelGrace = time.Second
 // returns, for whatever reason, the request's memory is the caller's again. The request's ID and Unsignaled are not
 // used. libibverbs has no such call.
 //
+// A request that would go past the end of its Remote fails with ErrInvalid, and is not posted. A Length of 0 sets no end.
+//
 // Any number of goroutines may call Do at once, on one QP or on several that share a CQ. If the send queue is full, Do
 // waits for a slot. Poll and Wait never return the completion of such a request, and return all others as before and
 // in their order. Those others count against the CQ's depth until then, but Do may free their slots sooner.
@@ -27,6 +29,9 @@ const cancelGrace = time.Second
 func (qp *QP) Do(ctx context.Context, request SendWR) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
+	}
+	if err := request.checkRemote(); err != nil {
+		return err
 	}
 	turns := qp.doTurns()
 	select {
@@ -49,6 +54,25 @@ func (qp *QP) Do(ctx context.Context, request SendWR) error {
 		return qp.abandon(r, w, err)
 	}
 	return qp.awaitCancelled(r, w, context.Cause(ctx))
+}
+
+// checkRemote keeps a request within a [Remote.Part]. The peer cannot, since it knows only the whole range of its key.
+func (wr *SendWR) checkRemote() error {
+	size := uint64(8)
+	switch wr.Op {
+	case OpWrite, OpWriteImm, OpRead:
+		size = uint64(len(wr.Inline))
+		for _, entry := range wr.SGL {
+			size += uint64(entry.Length)
+		}
+	case OpCompareSwap, OpFetchAdd, OpAtomicWrite:
+	default:
+		return nil
+	}
+	if wr.Remote.Length != 0 && size > uint64(wr.Remote.Length) {
+		return driver.ErrInvalid.Errorf("the request has %d bytes, and its Remote only %d", size, wr.Remote.Length)
+	}
+	return nil
 }
 
 // doTurns returns the semaphore that admits as many calls of Do as the send queue has slots.

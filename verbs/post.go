@@ -68,7 +68,7 @@ type SendWR struct {
 	// Inline (IBV_SEND_INLINE) is sent or written in place of an SGL. It is copied during the post, and need not be
 	// registered.
 	Inline []byte
-	// Remote (remote_addr and rkey) is where a WRITE, a READ or an atomic starts. Its Length is not used.
+	// Remote (remote_addr and rkey) is where a WRITE, a READ or an atomic starts. Only QP.Do looks at its Length.
 	Remote Remote
 
 	Imm        uint32 // imm_data: for OpSendImm and OpWriteImm

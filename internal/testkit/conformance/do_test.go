@@ -122,6 +122,9 @@ func TestDoReturnsTheErrorOfThePostOrOfTheCompletion(t *testing.T) {
 		cancel()
 		r.refused(a.qp.Do(ended, verbs.SendWR{}), context.Canceled)
 		r.refused(a.qp.Do(r.ctx, verbs.SendWR{Inline: make([]byte, 1<<20)}), verbs.ErrInvalid)
+		part := must.Get(b.buffer(16).remote().Part(0, 7))
+		r.refused(a.qp.Do(r.ctx, write(a.buffer(8), part)), verbs.ErrInvalid)
+		r.refused(a.qp.Do(r.ctx, read(a.buffer(8), part)), verbs.ErrInvalid)
 		equal(r, "the slots taken", a.qp.Status().SendQueued, 0)
 
 		closed := b.bufferWith(8, verbs.LocalWrite)
