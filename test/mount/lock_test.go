@@ -227,6 +227,9 @@ func TestAMountThatHasLostALockWritesNothing(t *testing.T) {
 	_, _ = holder.WriteString("stale data") // which may not know yet
 	fails(t, "fsync", errors.Join(holder.Sync(), second(holder.WriteString("more"))), unix.EIO)
 	fails(t, "a new descriptor", second(s.open(t, 0, os.O_WRONLY).WriteString("more")), unix.EIO)
+	fails(t, "ftruncate", holder.Truncate(1), unix.EIO)
+	fails(t, "truncate", os.Truncate(holder.Name(), 1), unix.EIO)
+	fails(t, "O_TRUNC", second(os.Create(holder.Name())), unix.EIO)
 	fails(t, "a lock", lock(holder, unix.F_WRLCK, false), unix.EIO)
 	fails(t, "close", holder.Close(), unix.EIO)
 	holds(t, s.dir+"/f", "rival")

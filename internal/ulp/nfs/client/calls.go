@@ -55,7 +55,9 @@ func (c *Client) complete(ctx context.Context, o Object, err error) (Object, err
 
 // SetAttr changes a file's attributes, and returns them.
 func (c *Client) SetAttr(ctx context.Context, h Handle, to nfs3.NewAttr) (nfs3.Attr, error) {
-	if c.v4 != nil {
+	if c.v4 != nil && to.SetSize {
+		return c.resize4(ctx, h, &to)
+	} else if c.v4 != nil {
 		return c.setAttr4(ctx, c.on(h), h, nfs4.Anonymous, &to)
 	}
 	r := c.begin(nfs3.SetAttr, h)

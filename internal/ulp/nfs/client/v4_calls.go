@@ -45,6 +45,17 @@ func (c *Client) setAttr4(ctx context.Context, r *request, h Handle, id nfs4.Sta
 	return o.Attr, err
 }
 
+// resize4 is SETATTR of a size, for a user who has given no descriptor. It goes under the user's locks, as a WRITE does.
+func (c *Client) resize4(ctx context.Context, h Handle, to *nfs3.NewAttr) (attr nfs3.Attr, err error) {
+	o := c.share(h)
+	defer func() { go o.release(nil) }()
+	err = o.withStateID(c, nfs4.ShareWrite, true, func(r *request, id nfs4.StateID) error {
+		attr, err = c.setAttr4(ctx, r, h, id, to)
+		return err
+	})
+	return attr, err
+}
+
 func (c *Client) lookup4(ctx context.Context, dir Handle, name string) (Object, error) {
 	r := c.on(dir)
 	r.Message = xdr.Opaque(r.op(nfs4.OpLookup), name)

@@ -356,16 +356,19 @@ func (o *open) forIO(access uint32, guarded bool) (nfs4.StateID, error) {
 // withStateID makes a call about the file's data, with the stateid for some access. The function appends the operations,
 // sends them and finishes the request.
 func (f *File) withStateID(access uint32, call func(r *request, id nfs4.StateID) error) error {
-	o := f.state
-	if o == nil {
+	if f.state == nil {
 		return call(f.c.on(f.handle), nfs4.Anonymous)
 	}
+	return f.state.withStateID(f.c, access, access == nfs4.ShareWrite || f.hasLocked.Load(), call)
+}
+
+func (o *open) withStateID(c *Client, access uint32, guarded bool, call func(r *request, id nfs4.StateID) error) error {
 	return o.withCurrentState(func() error {
-		id, err := o.forIO(access, access == nfs4.ShareWrite || f.hasLocked.Load())
+		id, err := o.forIO(access, guarded)
 		if err != nil {
 			return err
 		}
-		r := f.c.on(f.handle)
+		r := c.on(o.handle)
 		if id != nfs4.Anonymous {
 			r.open = o
 			r.id = id
