@@ -20,6 +20,10 @@ func (e *Export) change(n *Node, do func() error) (before Attr, err error) {
 		return before, err
 	}
 	before = n.Attr
+	if n.isRegular() {
+		e.writers.add(n, 1)
+		defer e.writers.add(n, -1)
+	}
 	err = do()
 	e.afterChange(n, err)
 	if errors.Is(err, errUnchanged) {

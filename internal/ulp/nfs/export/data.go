@@ -65,6 +65,7 @@ func (r *Request) modify(n *Node, how Stability, do func() error) error {
 	if w != nil {
 		failures = w.begin()
 	}
+	r.writers.add(n, 1)
 	err := r.asUser(func() error {
 		if err := r.checkDataAccess(n, Write); err != nil {
 			return err
@@ -74,12 +75,12 @@ func (r *Request) modify(n *Node, how Stability, do func() error) error {
 		}
 		return do()
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		r.countChange(n)
 	}
-	r.countChange(n)
-	if w == nil {
-		return nil
+	r.writers.add(n, -1)
+	if err != nil || w == nil {
+		return err
 	}
 	return w.end(failures, how)
 }

@@ -17,6 +17,6 @@
 // their byte-range locks, and sparse.go holes.
 //
 // Names and attributes are in lookup.go, create.go, names.go, list.go, attr.go and xattr.go. change.go syncs each change,
-// and changeattr.go counts it.
+// changeattr.go counts it, and writers.go tells it from a local program's.
 // mountpoint.go shows a file system that is mounted inside the export as an empty directory.
 package export

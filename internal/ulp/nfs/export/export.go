@@ -40,6 +40,7 @@ type Export struct {
 	writebacks     writebacks
 	listings       listings
 	changeCounters changeCounters
+	writers        writers
 	creators       boundedCache[fileID, uint32]
 	grantedHandles boundedCache[handleGrant, struct{}]
 	// modeBounds holds what a default ACL allows of a file that was created exclusively, and has yet to get its mode.

@@ -30,7 +30,8 @@ func (b ByteRange) flock() unix.Flock_t {
 // Locker holds one owner's locks on one file. They are the kernel's OFD locks (fcntl(2)), so they exclude those of other
 // owners and of local programs, and end with the server's process.
 type Locker struct {
-	fd int
+	fd   int
+	file fileID
 	// Writable is whether it can hold exclusive locks.
 	Writable bool
 }
@@ -48,7 +49,7 @@ func (r *Request) NewLocker(n *Node, writable bool) (*Locker, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Locker{fd, writable}, nil
+	return &Locker{fd, n.Handle.fileID, writable}, nil
 }
 
 // CheckLockTest checks that the user may ask for the locks of a File, which takes the right to read or to write it.

@@ -15,7 +15,7 @@
 //	    lock    locks.go       one owner's byte-range locks on that file, which the kernel holds
 //
 // stateid.go finds an open or a lock by its stateid, and limits.go bounds them all. After a restart, grace.go lets the
-// clients that records.go has on the disk take their state back.
+// clients that records.go has on the disk take their state back, unless lastalive.go shows that it is too late.
 //
 // The other operations need little state: handles.go, attrs.go, names.go, readdir.go, data.go and xattr.go.
 package v4

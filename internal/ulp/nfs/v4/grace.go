@@ -240,6 +240,7 @@ func (s *Service) saveThrough(version uint64) {
 	all, reserved := s.snapshot()
 	s.unlock()
 	err := s.records.write(all)
+	s.lastAlive.renew()
 	s.mu.Lock()
 	defer s.unlock()
 	s.reserved = reserved
@@ -257,6 +258,7 @@ func (s *Service) saveThrough(version uint64) {
 func (s *Service) openRecords() (err error) {
 	s.records, err = openRecordFile(s.StateDir, s.Dir, s.export.Volume())
 	s.identity = s.records.identity()
+	s.lastAlive.records = s.records
 	switch {
 	case err != nil && s.StateDir != "":
 		return err
@@ -280,6 +282,10 @@ func (s *Service) openRecords() (err error) {
 	s.graceEnd = s.ticksOf(s.earlierLease)
 	if len(s.awaited) > 0 {
 		s.Logger.Info("grace period: waiting for NFSv4 clients to reclaim their opens and locks", "clients", len(s.awaited), "at_most", s.earlierLease)
+	}
+	if s.reserved&holdsLocks != 0 { // the records must say when the locks ended before their mtime is set again
+		s.version++
+		s.saveThrough(s.version)
 	}
 	return nil
 }

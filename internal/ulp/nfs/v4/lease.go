@@ -52,8 +52,10 @@ func (s *Service) tick() {
 		s.version++
 	}
 	version := s.version
+	s.lastAlive.locked.Store(s.rangeQuota.used > 0)
 	s.unlock()
 	s.saveThrough(version)
+	s.lastAlive.renew()
 	s.dismiss(expired...)
 	for _, cl := range expired {
 		if slices.Contains(hadLocks, cl) {

@@ -1,6 +1,7 @@
 package v4
 
 import (
+	"log/slog"
 	"slices"
 
 	"github.com/verbena-rdma/verbena/internal/ulp/nfs/export"
@@ -64,8 +65,10 @@ func (c *compound) lock(a *nfs4.LockArgs) error {
 		return err
 	}
 	s := c.s
+	defer s.lastAlive.renew() // what the file has seen so far came before this lock
 	s.mu.Lock()
 	defer s.unlock()
+	s.lastAlive.locked.Store(true)
 	l, o, err := c.findLockOwner(a) // again, since the state may have changed
 	if err == nil {
 		err = c.checkGrace(holdsLocks, a.Reclaim)
@@ -194,8 +197,36 @@ func (c *compound) lockAll(l *lock, locker *export.Locker, wanted ranges, reclai
 			return c.denied(conflict, []byte(l.owner))
 		}
 	}
+	if reclaim {
+		if err := c.checkUnchanged(locker); err != nil {
+			l.undo(locker, wanted[len(wanted)-1])
+			return err
+		}
+	}
 	l.locker = locker
 	return nil
+}
+
+// checkUnchanged refuses a reclaim if a local program has written to the file since its locks ended. The lock has been
+// taken, so no program that obeys it can write after this. The caller holds mu.
+func (c *compound) checkUnchanged(locker *export.Locker) error {
+	changed, err := c.ChangedLocally(locker, c.s.awaited[c.client.recordID].LocksEnded)
+	if changed {
+		c.s.logClient(slog.LevelWarn, "a client cannot reclaim a lock, since its file was written on this host during the restart", c.client)
+		return nfs4.ErrReclaimConflict
+	}
+	return err
+}
+
+// undo frees a range that the owner is not to have after all, and keeps those that it had.
+func (l *lock) undo(locker *export.Locker, b export.ByteRange) {
+	extras := ranges{b}
+	for _, kept := range l.ranges {
+		extras = extras.without(kept)
+	}
+	for _, extra := range extras {
+		_ = locker.Unlock(extra) // at worst it lasts as long as the owner's others
+	}
 }
 
 // unlock is LOCKU (RFC 5661 §18.12).

@@ -33,6 +33,8 @@ type record struct {
 	Name    string `json:"name"` // for people
 	Locks   bool   `json:"locks"`
 	Denials bool   `json:"denials"`
+	// LocksEnded is when the server ended that last had the client's locks. A client that is back has none.
+	LocksEnded time.Time `json:"locks_ended,omitzero"`
 }
 
 func (r record) holds() holds {
@@ -133,10 +135,24 @@ func (f *recordFile) read() (records, error) {
 	if err == nil {
 		all, err = parseRecords(text)
 	}
-	if err != nil {
-		return all, fmt.Errorf("%s: %w", f.path(), err)
+	info, failure := f.dir.Stat(f.name)
+	if err = cmp.Or(err, failure); err != nil {
+		return records{}, fmt.Errorf("%s: %w", f.path(), err)
+	}
+	for i := range all.Clients {
+		if r := &all.Clients[i]; r.Locks && r.LocksEnded.IsZero() {
+			r.LocksEnded = endOfLocks(info.ModTime())
+		}
 	}
 	return all, nil
+}
+
+// setTime sets the file's mtime, which lastalive.go explains.
+func (f *recordFile) setTime(t time.Time) error {
+	if f == nil {
+		return nil
+	}
+	return f.dir.Chtimes(f.name, time.Time{}, t)
 }
 
 // write replaces the file in one step, so that a crash leaves the old records or the new. It removes the file if there

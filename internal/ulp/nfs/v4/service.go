@@ -69,6 +69,7 @@ type Service struct {
 	unregister func()
 	records    *recordFile // nil if there is nowhere to keep it
 	saving     sync.Mutex  // held while the records are written
+	lastAlive  lastAlive
 
 	mu sync.Mutex // guards the rest, and all that it leads to. unlock releases it
 	// afterUnlock is the descriptors to close once mu is free, since closing can wait for a disk.
@@ -99,6 +100,7 @@ func New(e *export.Export, config Config) (*Service, error) {
 	if err := s.openRecords(); err != nil {
 		return nil, err
 	}
+	e.WatchWrites(s.lastAlive.watch)
 	s.unregister, _ = status.Register(func(p *status.Process) { p.NFSServers = append(p.NFSServers, s.Report()) }) // it serves without
 	return s, nil
 }
@@ -111,6 +113,7 @@ func (s *Service) Close() {
 	s.unregister()
 	close(s.stop)
 	s.ticking.Wait()
+	s.lastAlive.renew()
 	s.mu.Lock()
 	for _, cl := range s.clients {
 		s.releaseState(cl)
