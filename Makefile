@@ -36,9 +36,7 @@ interop:
 	scripts/interop interop
 
 interop-full:
-	scripts/interop interop,full
-	go test -count 1 -timeout 60m ./test/sim -run TestWorkload -seeds 100000
-	scripts/test-arm64
+	scripts/interop-full
 
 fuzz:
 	scripts/fuzz

@@ -4,6 +4,9 @@ package interop
 
 import "testing"
 
+// The commands are longer, and the parts of `make interop-full` share the machine.
+func init() { lifetime = 5 * patience }
+
 func TestHeavyLoss(t *testing.T) {
 	for _, family := range families {
 		bothRoles(t, family, losing(10), mixedTraffic(4))

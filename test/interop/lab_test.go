@@ -24,6 +24,9 @@ import (
 // patience bounds every wait. The guest is emulated, and the machine may be busy.
 const patience = 2 * time.Minute
 
+// lifetime is how long a command may run.
+var lifetime = patience
+
 // ends is the two addresses of the lab's RoCE link in one IP version. They exist only in the lab's namespace.
 type ends struct{ name, host, guest string }
 
@@ -133,7 +136,7 @@ var boot = sync.OnceValue(func() error {
 	return err
 })
 
-func command(t *testing.T, args ...string) *exec.Cmd { return commandWithin(t, patience, args...) }
+func command(t *testing.T, args ...string) *exec.Cmd { return commandWithin(t, lifetime, args...) }
 
 func commandWithin(t *testing.T, limit time.Duration, args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(context.Background(), limit)

@@ -82,12 +82,14 @@ func rsocketForward(to io.Writer, from io.Reader) (int64, error) {
 }
 
 // rsocketPrefix starts one of those programs in the guest.
-var rsocketPrefix = fmt.Sprintf("LD_LIBRARY_PATH=%s/lib timeout 110 %[1]s/bin/", rsocketTools)
+func rsocketPrefix() string {
+	return fmt.Sprintf("LD_LIBRARY_PATH=%s/lib timeout %.0f %[1]s/bin/", rsocketTools, lifetime.Seconds()-10)
+}
 
 func rsocketServer(t *testing.T, command string, port int) *process {
 	t.Helper()
 	return start(t, guest(t, `%s%s & until rdma resource show cm_id | grep -q "LISTEN.*:%d "; do kill -0 $! || exit; sleep 0.05; done
-		echo "ready $!"; wait $!`, rsocketPrefix, command, port)).prints("ready")
+		echo "ready $!"; wait $!`, rsocketPrefix(), command, port)).prints("ready")
 }
 
 // rsocketBetween starts a server in the guest, the proxy, and a client. In their commands, HOST and PORT stand for
@@ -105,7 +107,7 @@ func rsocketBetween(t *testing.T, scheme string, link ends, server, client strin
 	cmd.Env = append(cmd.Env, "VERBENA_INTEROP_INNER=1",
 		fmt.Sprintf("VERBENA_RSOCKET_PROXY=%s://%s %[1]s://%[3]s", scheme, hostPort(link.host, near), hostPort(link.guest, far)))
 	proxy = start(t, cmd).prints("listening")
-	return s, proxy, start(t, guest(t, "%s%s", rsocketPrefix, fill(client, link.host, near)))
+	return s, proxy, start(t, guest(t, "%s%s", rsocketPrefix(), fill(client, link.host, near)))
 }
 
 // rsocketEndsCleanly checks how many bytes the proxy carried, and that both streams had a proper end.

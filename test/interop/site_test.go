@@ -3,7 +3,6 @@
 package interop
 
 import (
-	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -89,7 +88,7 @@ func (s *site) command(args ...string) *exec.Cmd {
 	if !s.asRoot {
 		args = append([]string{"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=keep"}, args...)
 	}
-	cmd := commandWithin(s.t, cmp.Or(s.patience, patience), append([]string{"ip", "netns", "exec", s.name}, args...)...)
+	cmd := commandWithin(s.t, max(s.patience, lifetime), append([]string{"ip", "netns", "exec", s.name}, args...)...)
 	cmd.Dir = s.dir
 	cmd.Env = []string{"HOME=" + s.dir, "TMPDIR=" + s.dir, "LC_ALL=C", "PATH=" + scratch + "/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
 	return cmd

@@ -231,7 +231,7 @@ func TestRsocketProgramsOfRdmaCore(t *testing.T) {
 			s, port := labSite(t), newPort()
 			server := s.run("--device="+device+" --addr="+link.host, "%s/bin/rstream -p %d %s", rsocketTools, port, flags)
 			socketsListens(s, port)
-			run(t, guest(t, "%srstream -s %s -p %d %s", rsocketPrefix, link.host, port, flags))
+			run(t, guest(t, "%srstream -s %s -p %d %s", rsocketPrefix(), link.host, port, flags))
 			socketsQuiet(server)
 
 			port = newPort()
