@@ -10,7 +10,9 @@ import (
 	"os"
 	"sync"
 	"testing"
+	"time"
 
+	"github.com/verbena-rdma/verbena"
 	"github.com/verbena-rdma/verbena/internal/testkit/must"
 	"github.com/verbena-rdma/verbena/iser"
 )
@@ -149,13 +151,18 @@ func TestISERCopyToStandardOutput(t *testing.T) {
 
 func TestISERCopyThatIsStoppedLeavesTheOldFile(t *testing.T) {
 	s := newISERTarget(t)
-	s.start("--size=64M")
+	host := &verbena.Host{GiveUp: time.Minute}
+	defer host.Close()
+	server := must.Get(iser.NewServer([]iser.Target{{Name: iserName, Disks: []iser.Disk{{Storage: new(bottomless), Size: 1 << 40}}}}, nil))
+	defer server.Close()
+	listener := must.Get(host.Listen(t.Context(), s.host+":13260"))
+	go func() { _ = server.Serve(t.Context(), listener) }()
 	old := s.write("copy", 100)
 	entries := func() int { return len(must.Get(os.ReadDir(s.dir))) }
 	before := entries()
 	for _, signal := range cleanSignals() {
-		// Each command takes 100 ms, so the copy needs seconds.
-		client, _ := startVerbena(t, "", "iser", "cp", s.lun("roce"), s.path("copy"), "--give-up=1m", "--fault=delay:call=complete,time=100ms")
+		// The copy would take hours. The delay keeps its file small.
+		client, _ := startVerbena(t, "", "iser", "cp", s.lun("roce"), s.path("copy"), "--give-up=1m", "--timeout=1m", "--fault=delay:call=complete,time=100ms")
 		must.Eventually(t, "the temporary file", func() bool { return entries() > before })
 		if o := client.end(signal); o.status != exitFailure || entries() != before {
 			t.Fatalf("after %v there are %d files, not %d: %+v", signal, entries(), before, o)
