@@ -18,6 +18,7 @@ var tidied = map[string]string{
 	"drop:packet=ack,nak;nth=1,000":                          "drop:packet=ack+nak,nth=1000",
 	"drop:packet=read_response|dreq":                         "drop:packet=read-response+dreq",
 	"delay:packet=ack,time=5 ms":                             "delay:packet=ack,time=5ms",
+	"kill:process=nginx:":                                    "kill:process=nginx:",
 	"delay:call=complete,time=250us":                         "delay:call=complete,time=250µs",
 	"fail:call=ibv_reg_mr,nth=3,errno=eperm":                 "fail:call=reg_mr,nth=3,errno=EPERM",
 	"fail:call=rdma_connect":                                 "fail:call=connect",

@@ -98,7 +98,10 @@ func (r *Rule) read(text string) error {
 		given[key] = true
 		tidy = append(tidy, key+"="+value)
 	}
-	r.Text = strings.TrimSuffix(action+":"+strings.Join(tidy, ","), ":")
+	r.Text = action
+	if len(tidy) > 0 {
+		r.Text += ":" + strings.Join(tidy, ",")
+	}
 	if len(r.Text) > maxText {
 		return fmt.Errorf("it has more than %d characters; give several rules", maxText)
 	}
