@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/verbena-rdma/verbena/internal/core/address"
 	"github.com/verbena-rdma/verbena/internal/testkit/must"
 )
 
@@ -24,6 +26,8 @@ type sqliteServer struct {
 	python  func(script string) *exec.Cmd // runs in the directory, on the server's host
 	restart func()                        // kills the server, and starts another
 	ours    bool
+	// loopback is where our mount reaches our server. On the link's address, root's RoCE device refuses to open behind nobody's.
+	loopback string
 }
 
 func ourSQLiteServer(t *testing.T) sqliteServer {
@@ -33,12 +37,13 @@ func ourSQLiteServer(t *testing.T) sqliteServer {
 func ourSQLiteServerWith(t *testing.T, args ...string) sqliteServer {
 	dir := nfsDir(t)
 	args = append(args, "--state-dir", nfsDir(t)+"/state", "--mount-port", "0")
+	loopback := address.FreeLoopback().String()
 	for _, link := range nfsLinks {
-		args = append(args, "--listen", link.scheme+"://"+link.host)
+		args = append(args, "--listen", link.scheme+"://"+link.host, "--listen", link.scheme+"://"+loopback)
 	}
 	server := nfsServe(t, dir, args...)
 	return sqliteServer{
-		path: "/", ours: true,
+		path: "/", ours: true, loopback: loopback,
 		python: func(script string) *exec.Cmd {
 			return command(t, "sh", "-ec", `cd "$0"; umask 0; python3 -c "$1"`, dir, script)
 		},
@@ -63,8 +68,7 @@ type sqliteMounter func(t *testing.T, s sqliteServer) sqliteMount
 
 func ourSQLiteMount(link nfsLink) sqliteMounter {
 	return func(t *testing.T, s sqliteServer) sqliteMount {
-		at := map[bool]string{true: link.host, false: link.guest}[s.ours]
-		m := nfsMount(t, link.scheme+"://"+at+s.path, "--vers=4.1")
+		m := nfsMount(t, link.scheme+"://"+cmp.Or(s.loopback, link.guest)+s.path, "--vers=4.1")
 		t.Cleanup(func() {
 			if t.Failed() { // SQLite calls a database malformed for any EIO too, and the log has the cause of that
 				t.Log(m.process)

@@ -83,6 +83,20 @@ func TestUsersShareAnAddressThatOtherMachinesReach(t *testing.T) {
 	rpingEnds(there.as(4000, client))
 }
 
+func TestRootTrustsAUserOnlyWhileAProcessOfItsRunIsThatUser(t *testing.T) {
+	here, _ := reachHosts(t, reachSockets)
+	const listen = "verbena ping --listen roce://192.0.2.1:"
+	const dropsRoot = "setpriv --reuid 3000 --regid 3000 --clear-groups --pdeathsig KILL "
+	member := here.serves(here.as(0, "verbena run --addr 192.0.2.1 -- "+dropsRoot+"rping -s -P -p 7000"), 7000)
+	here.as(0, listen+"7001").prints("listening").kill()
+
+	member.kill()
+	run(t, here.command("sh", "-c", "while grep -q @verbena/roce/ /proc/net/unix; do sleep 0.01; done"))
+	run(t, here.command("sh", "-c", "ls verbena-run-*/users/*/3000")) // a run that is killed leaves its directory
+	here.as(3000, listen+"7002").prints("listening")
+	here.as(0, listen+"7001").fails("could read what other hosts send")
+}
+
 // The user who has port 4791 is neither the client nor the server.
 func TestAServerKnowsEachUserOfASharedAddress(t *testing.T) {
 	s := newSite(t)

@@ -4,6 +4,9 @@
 //
 // Such a process proves its origin by creating a file, named for its user, in the run's roll: a directory with a secret
 // name. Only root can list the directory above the roll, so only root and the run's processes know that name.
+//
+// A run's directory can outlast it. So outside the run an entry counts only while a process that made it lives, and each
+// such process shows that by a lock on the file.
 package account
 
 import (
@@ -13,8 +16,11 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
 // RunPrefix starts the name of a run's directory.
@@ -53,11 +59,42 @@ func Home() int {
 	if dir == nil || user == root {
 		return user
 	}
-	entry, err := os.OpenFile(filepath.Join(*dir, strconv.Itoa(user)), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err == nil { // or else it is there, or peers will say that this is another user
+	enter(entryOf(*dir, user))
+	return root
+}
+
+func entryOf(dir string, user int) string { return filepath.Join(dir, strconv.Itoa(user)) }
+
+// entryFlags open an entry, in a directory where another user may have put a link or a FIFO.
+const entryFlags = os.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK
+
+// entered has the entries that this process keeps open, by their paths.
+var entered sync.Map
+
+// enter makes an entry, and holds it until the process ends. If that fails, peers will say that this is another user.
+func enter(path string) {
+	if _, ok := entered.Load(path); ok {
+		return
+	}
+	entry, err := os.OpenFile(path, entryFlags|os.O_CREATE, 0o600)
+	if err != nil {
+		return
+	}
+	_ = unix.FcntlFlock(entry.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_RDLCK})
+	if _, isSecond := entered.LoadOrStore(path, entry); isSecond {
 		_ = entry.Close()
 	}
-	return root
+}
+
+// isHeld reports whether a process that made an entry still lives.
+func isHeld(path string) bool {
+	entry, err := os.OpenFile(path, entryFlags, 0)
+	if err != nil {
+		return false
+	}
+	defer entry.Close()
+	lock := unix.Flock_t{Type: unix.F_WRLCK}
+	return unix.FcntlFlock(entry.Fd(), unix.F_OFD_GETLK, &lock) == nil && lock.Type != unix.F_UNLCK
 }
 
 // Shares reports whether this process, running as user, may share with a process that runs as peer.
@@ -66,7 +103,7 @@ func Shares(user, peer int) bool {
 		return true
 	}
 	own := roll.Load()
-	if own != nil && (peer == root || isEntered(*own, peer)) {
+	if own != nil && (peer == root || isOwnedBy(entryOf(*own, peer), peer)) {
 		return true
 	}
 	return user == root && isInAnyRoll(peer)
@@ -84,17 +121,13 @@ func isInAnyRoll(user int) bool {
 			}
 			rolls, _ := os.ReadDir(users) // the run may have just ended
 			for _, dir := range rolls {
-				if isEntered(filepath.Join(users, dir.Name()), user) {
+				if entry := entryOf(filepath.Join(users, dir.Name()), user); isOwnedBy(entry, user) && isHeld(entry) {
 					return true
 				}
 			}
 		}
 	}
 	return false
-}
-
-func isEntered(dir string, user int) bool {
-	return isOwnedBy(filepath.Join(dir, strconv.Itoa(user)), user)
 }
 
 func isOwnedBy(path string, user int) bool {
